@@ -32,18 +32,21 @@ from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.model_config import MEDIA_KEYS, TEMPLATE_KEYS, decoder_keys, inference_config
 from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.train.signals import deferred_signals, quit_now
 from maxdeck.tui.terminal import is_interactive
 
 if TYPE_CHECKING:
     from maxdeck.engine.data.chat.attachments import Attachment
-    from maxdeck.engine.infer.conversation import Conversation
-    from maxdeck.engine.infer.requests import GenerationReply
+    from maxdeck.engine.infer.chat.reply_parser import ParsedReply
+    from maxdeck.engine.infer.conversation import Conversation, Turn
 
+Show = Callable[[Sequence["Conversation"], Sequence["ParsedReply"]], None]
 _PARTIAL_SECONDS = 0.1
 _HELP = (
     "/new clears the conversation, and /undo removes its last turn. /save FILE appends it to a JSONL file. /image, "
-    "/video or /audio FILE attaches a file to your next message. /quit or Ctrl-D exits."
+    "/video or /audio FILE attaches a file to your next message. /result TEXT answers a tool call. /quit or Ctrl-D "
+    "exits."
 )
 
 
@@ -53,6 +56,10 @@ def chat(
         list[str] | None, typer.Argument(metavar="[OTHER] [key=value ...]", help="A second MODEL, then config keys.")
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
+    tools: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A JSON list of tools, in OpenAI's format. You type their results."),
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The maximum length of an answer, in tokens.")] = 1024,
     temperature: Temperature = 0.7,
     top_k: TopK = 0,
@@ -75,11 +82,13 @@ def chat(
       maxdeck chat mine HuggingFaceTB/SmolLM2-135M-Instruct --system "Be brief."
     """
     from maxdeck.engine.config.sources import split_arguments
+    from maxdeck.engine.infer.chat.tools import read_tools
 
     arguments = arguments or []
     names = [model, *filter(None, [split_arguments(arguments[:1])[0]])]
     keys = parse_overrides(arguments[len(names) - 1 :], "Two models can be compared, and no more.")
     pending_media = read_attachments(image=images, video=videos, audio=sounds)
+    offered = [] if tools is None else read_tools(local_path(tools))
     keys = with_multimodal_for(pending_media, keys)
     used_keys = (*decoder_keys(), *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length")
     configs = [inference_config(name, keys, used_keys) for name in names]
@@ -90,6 +99,8 @@ def chat(
     with working("loading"):
         devices = open_devices(configs[0].hardware)
         conversations = []
+        from maxdeck.engine.data.media.placeholders import MediaReader
+        from maxdeck.engine.infer.chat.chat_format import ChatFormat, ChatOptions
         from maxdeck.engine.infer.conversation import Conversation
         from maxdeck.engine.infer.decoding import open_decoder
         from maxdeck.engine.infer.loading import required_tokenizer
@@ -99,10 +110,12 @@ def chat(
 
         template = GenerationRequest((), max_new_tokens, Sampling(*settings), seed=seed)
         opening = [] if system is None else [{"role": "system", "content": _clean_text(system)}]
+        options = ChatOptions(offered)
         for name, config in zip(names, configs, strict=True):
             tokenizer = required_tokenizer(config)
+            ChatFormat(MediaReader((), tokenizer, config.data), ()).syntax_for(options)  # Before the weights load.
             decoding = open_decoder(config, devices, tokenizer, most_slots=1)
-            conversations.append(Conversation(name, config, decoding, tokenizer, template, opening))
+            conversations.append(Conversation(name, config, decoding, tokenizer, template, opening, options))
             if not tokenizer.has_chat_template:
                 notice(f"{name}: {NO_TEMPLATE}")
     is_live = is_interactive() and sys.stdout.isatty() and not as_json
@@ -114,14 +127,16 @@ def chat(
         if line in ("/quit", "/exit"):
             return
         try:
-            if not _run_slash_command(line, conversations, pending_media):
+            if not _run_slash_command(line, conversations, pending_media, show):
                 media = pending_media
                 pending_media = []
-                _answer([conversation.with_media(line, media) for conversation in conversations], conversations, show)
+                _answer([x.with_question(x.with_media(line, media)) for x in conversations], conversations, show)
         except InputError as error:
             if not is_live and not as_json:
                 raise
             tell("error:", str(error), "bold red")
+        if is_live and len(conversations) == 1 and (calls := conversations[0].unanswered_calls):
+            tell("chat:", f"Type /result and what {calls[0]['function']['name']} returned.", "dim")
         if as_json:
             print_json({"type": "ready"})
 
@@ -154,12 +169,16 @@ def _typed_lines() -> Iterator[str]:
                 yield session.prompt(handle_sigint=False)
 
 
-def _run_slash_command(line: str, conversations: Sequence["Conversation"], pending_media: list["Attachment"]) -> bool:
+def _run_slash_command(
+    line: str, conversations: Sequence["Conversation"], pending_media: list["Attachment"], show: Show
+) -> bool:
     """Runs a slash command. Returns False if the line is an ordinary message."""
     match line.split(maxsplit=1):
         case ["/new" | "/undo" as command]:
             for conversation in conversations:
-                del conversation.turns[0 if command == "/new" else -2 :]
+                del conversation.turns[0 if command == "/new" else -1 :]
+        case ["/result", text]:
+            _take_result(text, conversations, show)
         case ["/save", file]:
             _save(file, conversations)
         case ["/image" | "/video" | "/audio" as command, file]:
@@ -172,11 +191,11 @@ def _run_slash_command(line: str, conversations: Sequence["Conversation"], pendi
 
 
 def _save(file: str, conversations: Sequence["Conversation"]) -> None:
-    from maxdeck.engine.storage.files import local_path
-
     if not file.endswith(".jsonl"):
         raise InputError("/save adds a row to a file whose name ends in .jsonl.")
-    rows = (json.dumps({"model": x.name, "messages": x.messages()}, ensure_ascii=False) + "\n" for x in conversations)
+    tools = [tool.definition() for tool in conversations[0].options.tools]
+    chats = ({"model": x.name, "messages": x.messages()} | ({"tools": tools} if tools else {}) for x in conversations)
+    rows = (json.dumps(each, ensure_ascii=False) + "\n" for each in chats)
     try:
         with local_path(file).open("a+b") as saved:
             saved.seek(max(0, saved.tell() - 1))
@@ -187,34 +206,39 @@ def _save(file: str, conversations: Sequence["Conversation"]) -> None:
     tell("chat:", f"Saved to {file}.", "dim")
 
 
-def _answer(
-    questions: Sequence[str],
-    conversations: Sequence["Conversation"],
-    show: Callable[[Sequence["Conversation"], Sequence["GenerationReply"]], None],
-) -> None:
-    requests = [conversation.request(question) for conversation, question in zip(conversations, questions, strict=True)]
-    replies = [
-        conversation.decoding.scheduler.submit(request)
-        for conversation, request in zip(conversations, requests, strict=True)
-    ]
-    show(conversations, replies)
-    for conversation, question, reply in zip(conversations, questions, replies, strict=True):
-        conversation.end_turn(question, reply)
+def _take_result(text: str, conversations: Sequence["Conversation"], show: Show) -> None:
+    """Gives a tool's result to the model, which goes on once all of its calls have one."""
+    if len(conversations) > 1:
+        raise InputError("Two models make different calls, so /result needs a chat with one model.")
+    (conversation,) = conversations
+    turns = conversation.with_result(text)
+    if len(conversation.unanswered_calls) > 1:
+        conversation.turns = turns
+    else:
+        _answer([turns], conversations, show)
 
 
-def _print_whole(conversations: Sequence["Conversation"], replies: Sequence["GenerationReply"]) -> None:
-    for conversation, reply in zip(conversations, replies, strict=True):
-        while not reply.finish_reason:
+def _answer(histories: Sequence[list["Turn"]], conversations: Sequence["Conversation"], show: Show) -> None:
+    requests = [conversation.request(turns) for conversation, turns in zip(conversations, histories, strict=True)]
+    answers = [conversation.submit(*request) for conversation, request in zip(conversations, requests, strict=True)]
+    show(conversations, answers)
+    for conversation, turns, answer in zip(conversations, histories, answers, strict=True):
+        conversation.end_reply(turns, answer)
+
+
+def _print_whole(conversations: Sequence["Conversation"], answers: Sequence["ParsedReply"]) -> None:
+    for conversation, answer in zip(conversations, answers, strict=True):
+        while not answer.reply.finish_reason:
             conversation.step()
-        say(f"{conversation.name}: {reply.text}" if len(conversations) > 1 else reply.text)
+        say(f"{conversation.name}: {answer.markdown()}" if len(conversations) > 1 else answer.markdown())
 
 
 def _decode_until_interrupted(
-    conversations: Sequence["Conversation"], replies: Sequence["GenerationReply"], on_step: Callable[[], None]
+    conversations: Sequence["Conversation"], answers: Sequence["ParsedReply"], on_step: Callable[[], None]
 ) -> int | None:
-    """Decodes until all replies have ended or a signal comes, and returns that signal."""
+    """Decodes until all answers have ended or a signal comes, and returns that signal."""
     with deferred_signals() as stop:
-        while not stop.signal_number and not all(reply.finish_reason for reply in replies):
+        while not stop.signal_number and not all(answer.reply.finish_reason for answer in answers):
             for conversation in conversations:
                 conversation.step()
             on_step()
@@ -226,24 +250,27 @@ def _quit_unless_interrupt(signal_number: int | None) -> None:
         quit_now(signal_number)
 
 
-def _print_events(conversations: Sequence["Conversation"], replies: Sequence["GenerationReply"]) -> None:
+def _print_events(conversations: Sequence["Conversation"], answers: Sequence["ParsedReply"]) -> None:
     printed_at = -math.inf
 
     def print_partial() -> None:
         nonlocal printed_at
         if time.monotonic() - printed_at > _PARTIAL_SECONDS:
             printed_at = time.monotonic()
-            print_json({"type": "partial", "texts": [reply.text for reply in replies]})
+            print_json({"type": "partial", "texts": [answer.markdown() for answer in answers]})
 
-    _quit_unless_interrupt(_decode_until_interrupted(conversations, replies, print_partial))
-    texts = [reply.text for reply in replies]
-    tokens = [len(reply.tokens) for reply in replies]
-    print_json(
-        {"type": "answer", "texts": texts, "tokens": tokens, "finish_reasons": [x.finish_reason for x in replies]}
-    )
+    _quit_unless_interrupt(_decode_until_interrupted(conversations, answers, print_partial))
+    event = {
+        "type": "answer",
+        "texts": [answer.markdown() for answer in answers],
+        "messages": [answer.message() for answer in answers],
+        "tokens": [len(answer.reply.tokens) for answer in answers],
+        "finish_reasons": [answer.finish_reason for answer in answers],
+    }
+    print_json(event)
 
 
-def _stream(conversations: Sequence["Conversation"], replies: Sequence["GenerationReply"]) -> None:
+def _stream(conversations: Sequence["Conversation"], answers: Sequence["ParsedReply"]) -> None:
     from rich.console import Console, RenderableType
     from rich.live import Live
     from rich.spinner import Spinner
@@ -251,17 +278,17 @@ def _stream(conversations: Sequence["Conversation"], replies: Sequence["Generati
     from maxdeck.tui.render.chat import Tail, answer_note, side_by_side
 
     def whole() -> RenderableType:
-        return side_by_side([conversation.name for conversation in conversations], [reply.text for reply in replies])
+        return side_by_side([x.name for x in conversations], [answer.markdown() for answer in answers])
 
     def so_far() -> RenderableType:
-        return Tail(whole()) if any(reply.text for reply in replies) else spinner
+        return Tail(whole()) if any(answer.markdown() for answer in answers) else spinner
 
     console = Console(highlight=False, markup=False, emoji=False)
     spinner = Spinner("line")
     began = time.monotonic()
     with Live(console=console, get_renderable=so_far, transient=True, refresh_per_second=8):
-        signal_number = _decode_until_interrupted(conversations, replies, lambda: None)
+        signal_number = _decode_until_interrupted(conversations, answers, lambda: None)
     console.print(whole())
     _quit_unless_interrupt(signal_number)
-    tokens = [len(reply.tokens) for reply in replies]
-    console.print(answer_note(tokens, [reply.finish_reason for reply in replies], time.monotonic() - began), end="\n\n")
+    tokens = [len(answer.reply.tokens) for answer in answers]
+    console.print(answer_note(tokens, [x.finish_reason for x in answers], time.monotonic() - began), end="\n\n")

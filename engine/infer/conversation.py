@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from maxdeck.engine.config.schema import Config
@@ -10,13 +11,16 @@ from maxdeck.engine.data.chat.attachments import MARK, Attachment, with_spare_ma
 from maxdeck.engine.data.media.placeholders import MediaReader, PreparedMedia
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.infer.chat.chat_format import ChatFormat, ChatOptions
+from maxdeck.engine.infer.chat.reply_parser import ParsedReply, ReplyFormat
 from maxdeck.engine.infer.decoding import Decoding
 from maxdeck.engine.infer.loading import matmul_precision
-from maxdeck.engine.infer.prompts import as_bad_input, media_chat_prompt
-from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
+from maxdeck.engine.infer.prompts import as_bad_input
+from maxdeck.engine.infer.requests import GenerationRequest
 from maxdeck.engine.notices import notice
 
-Message = dict[str, str]
+Message = dict[str, Any]
+Turn = list[Message]  # A user's message, and the replies and tool results that follow it.
 
 
 @dataclass
@@ -29,14 +33,16 @@ class Conversation:
     tokenizer: Tokenizer
     base_request: GenerationRequest  # What every turn's request has in common.
     system: list[Message]
-    turns: list[Message] = field(default_factory=list)  # The user's and the assistant's, in pairs.
+    options: ChatOptions
+    turns: list[Turn] = field(default_factory=list)
     _asked: int = 0
     _media: list[PreparedMedia] = field(default_factory=list)  # What the marks in the turns stand for.
     _files: list[Attachment] = field(default_factory=list)
 
     @cached_property
-    def _reader(self) -> MediaReader:
-        return MediaReader.of(self.config, self.tokenizer, self.decoding.scheduler.slots.length)
+    def _format(self) -> ChatFormat:
+        reader = MediaReader.of(self.config, self.tokenizer, self.decoding.scheduler.slots.length)
+        return ChatFormat(reader, self.decoding.turn_end_ids)
 
     def with_media(self, question: str, attachments: Sequence[Attachment]) -> str:
         """Prepares the attachments, and returns the question with a marker for each."""
@@ -44,7 +50,7 @@ class Conversation:
         if not attachments:
             return question
         with as_bad_input():
-            media = self._reader.prepared(attachments)
+            media = self._format.reader.prepared(attachments)
             message = {"role": "user", "content": question}
             (marked,) = with_spare_marked([message], self._files, attachments, self.config.data)
         self._media += media
@@ -59,47 +65,69 @@ class Conversation:
             file = self._files[int(piece)]
             return {"type": file.kind, "path": str(file.source)}
 
-        def saved(turn: Message) -> dict[str, Any]:
-            pieces = MARK.split(turn["content"]) if self._files and turn["role"] == "user" else []
-            return {**turn, "content": [part(n, x) for n, x in enumerate(pieces) if x]} if pieces[1:] else turn
+        def saved(message: Message) -> Message:
+            pieces = MARK.split(message["content"]) if self._files and message["role"] == "user" else []
+            return {**message, "content": [part(n, x) for n, x in enumerate(pieces) if x]} if pieces[1:] else message
 
-        return [*self.system, *map(saved, self.turns)]
+        return [*self.system, *map(saved, chain(*self.turns))]
 
-    def request(self, question: str) -> GenerationRequest:
-        """Returns the request for a question. It drops old turns to leave the answer a quarter of the context."""
+    @property
+    def unanswered_calls(self) -> list[dict[str, Any]]:
+        """Returns the calls of the model's last message that have no result yet."""
+        last = self.turns[-1] if self.turns else []
+        answered = {message.get("tool_call_id") for message in last}
+        return [call for message in last for call in message.get("tool_calls", ()) if call["id"] not in answered]
+
+    def with_question(self, question: str) -> list[Turn]:
+        """Returns the history with a new turn."""
+        return [*self.turns, [{"role": "user", "content": question}]]
+
+    def with_result(self, text: str) -> list[Turn]:
+        """Returns the history with the result of the first unanswered call."""
+        if not (calls := self.unanswered_calls):
+            raise InputError("No tool call is waiting for a result. Send a message instead.")
+        result = {"role": "tool", "tool_call_id": calls[0]["id"], "content": MARK.sub(" ", text)}
+        return [*self.turns[:-1], [*self.turns[-1], result]]
+
+    def request(self, turns: Sequence[Turn]) -> tuple[GenerationRequest, ReplyFormat]:
+        """Returns the request that continues a history. It drops old turns to leave a quarter of the context free."""
         context = self.decoding.scheduler.slots.length
         most = self.base_request.max_new_tokens
-        for first in range(0, len(self.turns) + 1, 2):
-            messages = [*self.system, *self.turns[first:], {"role": "user", "content": question}]
-            prompt, stops, media = media_chat_prompt(self._reader, messages, self._media)
-            if len(prompt) + min(most, context // 4) <= context:
+        for first in range(len(turns)):
+            prompt, stop_ids, form = self._format.turn(
+                [*self.system, *chain(*turns[first:])], self.options, self._media
+            )
+            if len(prompt.ids) + min(most, context // 4) <= context:
                 break
-        if len(prompt) >= context:
+        if len(prompt.ids) >= context:
             raise InputError(
-                f"This message needs {len(prompt)} tokens, and the context of {self.name} has {context}. "
+                f"This message needs {len(prompt.ids)} tokens, and the context of {self.name} has {context}. "
                 "Shorten it, or start again with a higher max_target_length."
             )
         if first:
             notice(f"The context of {context} tokens is full, so {self.name} no longer sees the oldest turns.")
         self._asked += 1
-        room = min(most, context - len(prompt))
-        ends = self.decoding.turn_end_ids
-        return replace(
+        request = replace(
             self.base_request,
-            media=media,
-            prompt=prompt,
-            max_new_tokens=room,
-            stop_ids=ends,
-            stop_strings=stops,
+            media=prompt.media,
+            prompt=prompt.ids,
+            max_new_tokens=min(most, context - len(prompt.ids)),
+            stop_ids=stop_ids,
+            stop_strings=prompt.stop_strings,
             stream=self._asked,
         )
+        return request, form
+
+    def submit(self, request: GenerationRequest, form: ReplyFormat) -> ParsedReply:
+        """Starts a reply, which `step` makes grow."""
+        return ParsedReply(self.decoding.scheduler.submit(request), form, self.tokenizer)
 
     def step(self) -> None:
         """Runs one step of decoding."""
         with matmul_precision(self.config):
             self.decoding.scheduler.step()
 
-    def end_turn(self, question: str, reply: GenerationReply) -> None:
-        """Adds a question and its reply to the history, and cancels the reply if it has not ended."""
-        self.decoding.scheduler.cancel(reply)
-        self.turns += [{"role": "user", "content": question}, {"role": "assistant", "content": reply.text}]
+    def end_reply(self, turns: Sequence[Turn], parsed: ParsedReply) -> None:
+        """Keeps a history with the reply that continues it, and cancels the reply if it has not ended."""
+        self.decoding.scheduler.cancel(parsed.reply)
+        self.turns = [*turns[:-1], [*turns[-1], parsed.message()]]

@@ -8,28 +8,10 @@ from pydantic import BaseModel, Field
 from maxdeck.engine.data.chat.attachments import Attachment, with_parts_marked, with_spare_marked
 from maxdeck.engine.data.media.placeholders import MediaReader
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.chat.arguments import Tool
 from maxdeck.engine.infer.chat.chat_format import ChatOptions
+from maxdeck.engine.infer.chat.tools import FunctionTool, FunctionTools, Tool, checked_tools
 from maxdeck.engine.infer.prompts import as_bad_input
 from maxdeck.engine.serve.request_bodies import Body, Count, PreparedRequest, ServedModel, TopCount
-
-MAX_TOOLS = 128
-
-
-class Function(BaseModel):
-    """Holds a tool's definition, or only its name."""
-
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class FunctionTool(BaseModel):
-    """Holds an entry of `tools`, or a `tool_choice` that names one."""
-
-    type: Literal["function"]
-    function: Function
 
 
 class CalledFunction(BaseModel):
@@ -83,7 +65,7 @@ class ChatCompletion(Body):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS)] = []
+    tools: FunctionTools = []
     tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
@@ -98,7 +80,8 @@ class ChatCompletion(Body):
         """Applies the chat template, and makes `n` decoder requests. By default they may fill the context."""
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.")
-        tools = self._tools()
+        defined = checked_tools(self.tools)
+        tools = [] if self.tool_choice == "none" else defined
         forced = self._forced(tools)
         is_parallel = self.parallel_tool_calls and isinstance(self.tool_choice, str)
         options = ChatOptions(tools, bool(forced), is_parallel, self.reasoning_effort, self.chat_template_kwargs)
@@ -116,14 +99,6 @@ class ChatCompletion(Body):
         grammar = self._grammar(model, form, stop_ids, forced) if is_constrained else None
         requests = [replace(request, top_logprobs=self.top_logprobs, grammar=grammar) for request in requests]
         return PreparedRequest(requests, form, grammar)
-
-    def _tools(self) -> list[Tool]:
-        tools = [Tool.of(tool.function.model_dump()) for tool in self.tools]
-        if len({tool.name for tool in tools}) < len(tools):
-            raise InputError("Two tools have the same name. Rename one.")
-        if others := [tool.name for tool in tools if tool.parameters["type"] != "object"]:
-            raise InputError(f'The parameters of the tool {others[0]} should have the type "object".')
-        return [] if self.tool_choice == "none" else tools
 
     def _forced(self, tools: list[Tool]) -> list[Tool]:
         """Returns the tools of which the reply has to call one."""

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.chat.arguments import Tool
 from maxdeck.engine.infer.chat.chat_format import ChatFormat
 from maxdeck.engine.infer.chat.grammars import Grammar, GrammarCompiler
 from maxdeck.engine.infer.chat.reply_parser import ReplyFormat
 from maxdeck.engine.infer.chat.schemas import Schema
+from maxdeck.engine.infer.chat.tools import Tool
 from maxdeck.engine.infer.requests import GenerationRequest
 from maxdeck.engine.infer.sampler import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS, Sampling
 

@@ -12,6 +12,7 @@ from rich.console import Console
 from maxdeck.tui.render.chat import Tail, side_by_side
 from pseudo_terminal import INSTALLED, Terminal
 from support import TINY, maxdeck, refused, write_sentences
+from tool_model import MESSAGES, TOOLS, save_tool_model
 
 GREEDY = ("--temperature", 0, "--max-new-tokens", 8)
 
@@ -55,6 +56,36 @@ def test_a_full_context_drops_old_turns_and_a_message_that_cannot_fit_is_refused
     result = maxdeck("chat", "model", *GREEDY, "max_target_length=64", code=2)
     assert "no longer sees the oldest turns" in result.err and "context of model has 64" in result.err
     assert "Two models" in refused("chat", "model", "model", "model")
+
+
+def test_reasoning_and_calls_are_shown_and_results_continue_the_turn(monkeypatch):
+    save_tool_model("model")
+    Path("tools.json").write_text(json.dumps(TOOLS))
+    chat = ("chat", "model", "--tools", "tools.json", "--temperature", 0, "dtype=float32")
+    lines = "Where is it warm?\n/result Snow\n/result Sun\n/save talk.jsonl\n/undo\n/save talk.jsonl\n/result More\n"
+    piped(monkeypatch, lines)
+    result = maxdeck(*chat, code=2)
+    calls = "".join(f'\n```\nweather({{"city": "{city}"}})\n```\n' for city in ("Oslo", "Lima"))
+    assert result.out == f"> Hm.\n> Ask.\n{calls}> Clear.\n\nGo to Peru.\n" and "No tool call is waiting" in result.err
+    whole, undone = saved()
+    assert whole["tools"] == TOOLS and whole["messages"][-1] == MESSAGES[-1] and not undone["messages"]
+    assert [x["tool_call_id"] for x in whole["messages"][2:4]] == [x["id"] for x in whole["messages"][1]["tool_calls"]]
+    piped(monkeypatch, "Where is it warm?\n")
+    (event,) = (event for event in maxdeck(*chat, "--json").rows() if event["type"] == "answer")
+    assert event["finish_reasons"] == ["tool_calls"] and event["messages"][0]["reasoning_content"] == "Hm.\nAsk."
+
+
+def test_bad_tools_are_refused():
+    save_chat_model("model")
+    for text, cause in [
+        ("{", "Invalid JSON"),
+        ('[{"name": "a"}]', "at 0.type"),
+        (json.dumps(TOOLS * 2), "same name"),
+        (json.dumps(TOOLS), "takes no tools"),
+    ]:
+        Path("tools.json").write_text(text)
+        assert cause in refused("chat", "model", "--tools", "tools.json")
+    assert "Cannot read" in refused("chat", "model", "--tools", "gone.json")
 
 
 def test_answers_are_markdown_and_nothing_else():

@@ -10,37 +10,17 @@ import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from maxdeck.engine.infer.chat.lark import LarkWriter
 from maxdeck.engine.infer.chat.schemas import Schema, properties, required, standalone, type_of, variants
+from maxdeck.engine.infer.chat.tools import Tool
 
 _SPACE = re.compile(r"\s*")
 _BEYOND_PLAIN_GRAMMARS = {
     *("pattern", "format", "allOf", "not", "if", "prefixItems", "uniqueItems", "contains", "patternProperties"),
     *("propertyNames", "minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
 }
-
-
-class Tool(NamedTuple):
-    """Holds a function that the model may call."""
-
-    name: str
-    description: str
-    parameters: Schema
-    is_strict: bool = False
-
-    @classmethod
-    def of(cls, function: dict[str, Any]) -> "Tool":
-        """Reads OpenAI's definition of a function. One without parameters takes no arguments."""
-        parameters = function.get("parameters") or {"properties": {}, "additionalProperties": False}
-        description = function.get("description") or ""
-        return cls(function["name"], description, {"type": "object"} | parameters, bool(function.get("strict")))
-
-    def definition(self) -> dict[str, Any]:
-        """Returns the definition that chat templates take."""
-        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        return {"type": "function", "function": function}
 
 
 class ArgumentFormat(Protocol):

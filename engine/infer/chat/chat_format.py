@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from maxdeck.engine.data.chat.messages import REASONING_KEYS, Message
 from maxdeck.engine.data.chat.template_form import TemplateForm
@@ -14,7 +14,6 @@ from maxdeck.engine.data.media.placeholders import MediaReader, PreparedMedia
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.chat import history
-from maxdeck.engine.infer.chat.arguments import Tool
 from maxdeck.engine.infer.chat.reply_parser import CALL_ID_LENGTH, CONTEXT_TOKENS, ReplyFormat, ReplyParser
 from maxdeck.engine.infer.chat.syntaxes import (
     CALL_SYNTAXES,
@@ -26,6 +25,7 @@ from maxdeck.engine.infer.chat.syntaxes import (
     ReasoningSyntax,
     ToolCall,
 )
+from maxdeck.engine.infer.chat.tools import Tool
 from maxdeck.engine.infer.prompts import Prompt, as_bad_input, media_chat_prompt
 
 _QUESTION = {"role": "user", "content": "zqQUESTIONqz"}
@@ -61,8 +61,7 @@ class ChatFormat:
         self._turn_end_ids = turn_end_ids
         tokenizer = reader.tokenizer
         is_templated = isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.has_chat_template
-        templated: Any = tokenizer if is_templated else None
-        self._templated = templated
+        self._templated = cast(Any, tokenizer if is_templated else None)
         self._source = str(self._templated.inner.chat_template) if is_templated else ""
         self._reasoning = next((syntax for key, syntax in REASONING_SYNTAXES.items() if key in self._source), None)
 
@@ -76,7 +75,7 @@ class ChatFormat:
 
     def turn(self, messages: Sequence[Message], options: ChatOptions, media: Sequence[PreparedMedia] = ()) -> ChatTurn:
         """Returns the turn that answers messages in OpenAI's format, whose contents are strings."""
-        calls = self._syntax_for(options)
+        calls = self.syntax_for(options)
         variables = self._variables(options) | {"add_generation_prompt": True}
         messages = self._writable(history.for_templates(messages))
         if calls and self.call_syntax and self._tool_prompt:
@@ -91,7 +90,8 @@ class ChatFormat:
             stop_ids.add(self._added_ids[calls.turn_end])
         return ChatTurn(prompt, sorted(stop_ids), self._reply_format(prompt.ids, calls, options))
 
-    def _syntax_for(self, options: ChatOptions) -> CallSyntax | None:
+    def syntax_for(self, options: ChatOptions) -> CallSyntax | None:
+        """Returns the syntax of a turn's calls, if it has tools. Refuses tools that the model could not call."""
         if not options.tools:
             return None
         if not self.call_syntax and not options.needs_call:

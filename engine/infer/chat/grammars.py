@@ -8,11 +8,11 @@ import numpy as np
 
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, Tokenizer, as_huggingface_files
 from maxdeck.engine.errors import InputError, first_line
-from maxdeck.engine.infer.chat.arguments import Tool
 from maxdeck.engine.infer.chat.lark import ANY_TEXT, LarkWriter
 from maxdeck.engine.infer.chat.reply_parser import ReplyFormat
 from maxdeck.engine.infer.chat.schemas import Schema
 from maxdeck.engine.infer.chat.syntaxes import CallSyntax
+from maxdeck.engine.infer.chat.tools import Tool
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

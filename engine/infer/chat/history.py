@@ -9,9 +9,9 @@ from pydantic_core import from_json
 
 from maxdeck.engine.data.chat.messages import REASONING_KEYS, Message
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.chat.arguments import Tool
 from maxdeck.engine.infer.chat.reply_parser import CALL_ID_LENGTH
 from maxdeck.engine.infer.chat.syntaxes import HERMES, CallSyntax
+from maxdeck.engine.infer.chat.tools import Tool
 
 
 def for_templates(messages: Sequence[Message]) -> list[Message]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
-from maxdeck.engine.infer.chat.arguments import Tool
 from maxdeck.engine.infer.chat.syntaxes import THINK_TAGS, CallSyntax, ReasoningSyntax, ToolCall
+from maxdeck.engine.infer.chat.tools import Tool
 from maxdeck.engine.infer.detokenizer import Detokenizer
 from maxdeck.engine.infer.requests import GenerationReply
 
@@ -141,6 +141,13 @@ class ParsedReply:
             self.finish_reason = "tool_calls" if finish == "stop" and parser.calls else finish
         optional = {"reasoning_content": parser.reasoning, "tool_calls": [*self._calls]}
         return {"role": "assistant", "content": parser.content} | {key: x for key, x in optional.items() if x}
+
+    def markdown(self) -> str:
+        """Returns the message so far for display, with its reasoning as a quotation and each call as code."""
+        message = self.message()
+        reasoning = "\n".join(f"> {line}".rstrip() for line in message.get("reasoning_content", "").splitlines())
+        calls = ("{name}({arguments})".format_map(call["function"]) for call in message.get("tool_calls", ()))
+        return "\n\n".join(filter(None, [reasoning, message["content"], *(f"```\n{call}\n```" for call in calls)]))
 
     def _text(self, is_last: bool) -> str:
         if not self._detokenizer:

@@ -12,11 +12,11 @@ from maxdeck.engine.infer.chat.arguments import (
     GemmaArguments,
     JsonArguments,
     TaggedArguments,
-    Tool,
     expect,
     loose_pattern,
     read_json_value,
 )
+from maxdeck.engine.infer.chat.tools import Tool
 
 
 class ToolCall(NamedTuple):

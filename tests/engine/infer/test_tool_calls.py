@@ -9,11 +9,11 @@ import pytest
 
 from chat_templates import chat_format, published
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.chat.arguments import Tool
 from maxdeck.engine.infer.chat.chat_format import ChatOptions
 from maxdeck.engine.infer.chat.grammars import GrammarCompiler
 from maxdeck.engine.infer.chat.history import for_templates
 from maxdeck.engine.infer.chat.reply_parser import ParsedReply, ReplyParser
+from maxdeck.engine.infer.chat.tools import Tool
 from maxdeck.engine.infer.detokenizer import Detokenizer
 from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest, ScoredToken
 

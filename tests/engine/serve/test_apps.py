@@ -14,6 +14,7 @@ from references import save_chat_model
 from api_server import serving
 from chat_templates import published
 from support import wait_until
+from tool_model import MESSAGES, TOOLS, save_tool_model
 
 openai = pytest.importorskip("openai")
 jsonschema = pytest.importorskip("jsonschema")
@@ -83,6 +84,14 @@ def server(tmp_path_factory):
         assert "Traceback" not in running.log.read_text()
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    save_tool_model(folder / "model")
+    with serving(folder / "model", folder / "log", "--name", "m", "decode_slots=1", "dtype=float32") as running:
+        yield running
+
+
 def both_ways(server, **options):
     """Returns the choice that `parse` gives, once it is checked against the one that a stream adds up to."""
     options = {"model": "m", "seed": 1, "messages": QUESTION} | options
@@ -121,6 +130,30 @@ def test_the_tool_loop(server):
     }
     expected = server.tokenizer.apply_chat_template(history, tools=[tool], add_generation_prompt=True)["input_ids"]
     assert answer.usage.prompt_tokens == len(expected)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_trained_model_calls_tools_by_its_own_choice(trained, streams):
+    def ask(messages):
+        options = {"model": "m", "messages": messages, "tools": TOOLS, "temperature": 0}
+        if not streams:
+            return trained.client.chat.completions.create(**options).choices[0]
+        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        for chunk in trained.client.chat.completions.create(stream=True, **options):
+            state.handle_chunk(chunk)
+        return state.get_final_completion().choices[0]
+
+    first = ask(MESSAGES[:1])
+    calls = first.message.tool_calls
+    assert (first.finish_reason, first.message.reasoning_content) == ("tool_calls", "Hm.\nAsk.")
+    assert [json.loads(call.function.arguments)["city"] for call in calls] == ["Oslo", "Lima"]
+    results = [result | {"tool_call_id": call.id} for result, call in zip(MESSAGES[2:4], calls, strict=True)]
+    last = ask([MESSAGES[0], first.message, *results])
+    assert (last.finish_reason, last.message.reasoning_content, last.message.content) == (
+        "stop",
+        "Clear.",
+        "Go to Peru.",
+    )
 
 
 def test_several_calls_or_one_or_none(server):
