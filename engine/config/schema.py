@@ -130,10 +130,15 @@ class DecodeConfig(Section):
 
     decode_slots: Annotated[Count, Field(le=4096)] | None = key(
         None,
-        "Requests that are decoded together. Auto: 32, or as many as have memory for their KV caches.",
+        "The most requests that are decoded together. Auto: 128, or fewer if memory is short.",
         Tag.DECODER,
     )
-    prefill_chunk_size: Count = key(256, "Prompt tokens that are processed in one call (chunked prefill).", Tag.DECODER)
+    kv_cache_tokens: Count | None = key(
+        None, "Tokens that the KV cache holds for all requests together. Auto: from the free memory.", Tag.DECODER
+    )
+    prefill_chunk_size: Count | None = key(
+        None, "Tokens in one call, which prompts fill (chunked prefill). Auto: 256 on a CPU, else 2048.", Tag.DECODER
+    )
     enable_prefix_caching: bool | None = key(
         None, "Reuse the KV cache of requests that share a prefix. Auto: true.", Tag.DECODER
     )

@@ -8,8 +8,10 @@ from maxdeck.engine.config.block_diffusion import NO_SCORES
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest, ScoredToken
-from maxdeck.engine.infer.scheduler import Scheduler, add_choices
+from maxdeck.engine.infer.scheduler import Scheduler
+from maxdeck.engine.infer.sequence import ActiveSequence
 from maxdeck.engine.infer.slots import Slots
+from maxdeck.engine.infer.token_selection import Pick
 from maxdeck.engine.layers.decoder import Decoder
 
 # Each pass adds this to the seed. With the same random numbers, a token that stayed masked would just be drawn again.
@@ -54,13 +56,12 @@ class BlockDiffusionScheduler(Scheduler):
         slots: Slots,
         tokenizer: Tokenizer | None = None,
         *,
-        chunk_tokens: int = 256,
         pace: UnmaskingSchedule | None = None,
     ) -> None:
         blocks = slots.model.shape.blocks
         assert blocks and slots.length % blocks.size == 0
-        whole = max(blocks.size, chunk_tokens - chunk_tokens % blocks.size)
-        super().__init__(slots, tokenizer, chunk_tokens=whole, shares_prefixes=False)
+        super().__init__(slots, tokenizer, shares_prefixes=False)
+        self._prefill_tokens = max(blocks.size, slots.chunk_tokens - slots.chunk_tokens % blocks.size)
         self._blocks = blocks
         self._pace = pace or UnmaskingSchedule()
         self._canvases = dict[GenerationReply, _Canvas]()
@@ -69,6 +70,8 @@ class BlockDiffusionScheduler(Scheduler):
         """Refuses a request that the scheduler would refuse, or that asks for the prompt's log-probabilities."""
         if request.scored_from is not None:
             raise InputError(NO_SCORES)
+        if request.grammar:
+            raise InputError("Block diffusion chooses tokens out of order, so it cannot follow a schema or a grammar.")
         super().check(request)
 
     def submit(self, request: GenerationRequest) -> GenerationReply:
@@ -82,34 +85,37 @@ class BlockDiffusionScheduler(Scheduler):
         tokens = self._running[slot].tokens
         return tokens[len(self.slots.tokens[slot]) : len(tokens) - len(tokens) % self._blocks.size]
 
-    def _prefill(self) -> list[GenerationReply]:
-        """Prefills a chunk of one long prompt. A single block is appended during the denoising pass instead."""
-        for slot in self._running:
-            clean = self._clean(slot)
-            if len(clean) > self._blocks.size:
-                self.slots.append({slot: clean[: self._chunk]}, self._chunk)
-                break
-        return []
+    def _needed_length(self, sequence: ActiveSequence) -> int:
+        return slot_length_for(self.slots.model, len(sequence.tokens))
 
-    def _decode(self) -> list[GenerationReply]:
+    def _advance(self) -> None:
+        """Prefills a chunk of one long prompt, and runs a denoising pass, which also appends finished blocks."""
         size = self._blocks.size
         slots = self.slots
         pending = {slot: self._clean(slot) for slot in self._running}
         pieces = {slot: clean for slot, clean in pending.items() if len(clean) <= size}
         noisy = {slot: self._running[slot].reply for slot, clean in pieces.items() if not clean}
-        self._canvases = {x.reply: self._canvases.get(x.reply, _Canvas()) for x in self._running.values()}
-        if not pieces:
-            return []
+        self._canvases = {
+            x.reply: self._canvases.get(x.reply, _Canvas()) for x in (*self._running.values(), *self._waiting)
+        }
         pieces |= {slot: self._masked_block(slot) for slot in noisy}
-        before = slots.snapshot(pieces)
-        hidden = slots.append(pieces, size)
-        requests = {slot: self._reseeded(self._running[slot].reply) for slot in pieces}
-        choices = self._choose(hidden, requests, before.lengths, {slot: slots.tokens[slot] for slot in pieces})
-        slots.roll_back({slot: before.lengths[slot] for slot in noisy}, before)
-        for slot in noisy:
-            self._unmask(slot, choices[slot])
-        self._free_finished()
-        return [*noisy.values()]
+        if prompts := [slot for slot in pending if slot not in pieces]:
+            pieces[prompts[0]] = pending[prompts[0]][: self._prefill_tokens]
+        if not pieces:
+            return
+        before = slots.snapshot(noisy)
+        appended = slots.append(pieces)
+        requests = {slot: self._reseeded(reply) for slot, reply in noisy.items()}
+        picks = [
+            Pick(appended.firsts[slot] + offset, request, before[slot] + offset, slots.tokens[slot])
+            for slot, request in requests.items()
+            for offset in range(size)
+        ]
+        choices = self._choose(appended.hidden, picks).result()
+        slots.roll_back(before, before)
+        for number, slot in enumerate(noisy):
+            self._unmask(slot, choices[number * size :][:size])
+        self._touched |= dict.fromkeys(noisy.values())
 
     def _reseeded(self, reply: GenerationReply) -> GenerationRequest:
         return replace(reply.request, seed=(reply.request.seed + _SEED_STRIDE * self._canvases[reply].passes) % 2**32)
@@ -135,6 +141,6 @@ class BlockDiffusionScheduler(Scheduler):
             offset = len(running.tokens) - start
             if offset not in canvas.unmasked:
                 break
-            add_choices(running, running.tokens, start + offset, [canvas.unmasked[offset]])
+            running.add(canvas.unmasked[offset])
         if len(running.tokens) == start + size:
             del self._canvases[running.reply]

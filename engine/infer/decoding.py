@@ -1,27 +1,31 @@
 """Sets up a stored model behind a scheduler, as the keys of the decode section ask."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
 from maxdeck.engine.config.architecture import context_length
 from maxdeck.engine.config.block_diffusion import read_blocks
 from maxdeck.engine.config.load import merge_settings
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.schema import Config, DecodeConfig
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, have_same_tokens
 from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.infer.block_diffusion import BlockDiffusionScheduler, UnmaskingSchedule, slot_length_for
 from maxdeck.engine.infer.generate import check_length, rounded_length
 from maxdeck.engine.infer.loading import LoadedModel, load_model, model_tokenizer
 from maxdeck.engine.infer.scheduler import Scheduler
-from maxdeck.engine.infer.slots import Slots
+from maxdeck.engine.infer.slots import CHUNK_TOKENS, PAGE_SIZE, Slots, cache_size
 from maxdeck.engine.infer.speculative import Drafter
 from maxdeck.engine.models.common.compute_options import device_memory_bytes
 from maxdeck.engine.notices import notice
 from maxdeck.engine.text import size
 
-MAX_DEFAULT_SLOTS = 32
+MAX_DEFAULT_SLOTS = 128
+ACCELERATOR_CHUNK_TOKENS = 2048
+_CPU_CACHE_SHARE = 1 / 16  # Other programs need the host's memory too.
 DEFAULT_LENGTH = 2048
 DEFAULT_SPECULATIVE_TOKENS = 3
 _SHARED_WITH_DRAFT = {"base_output_directory", "dtype", "weight_dtype", "matmul_precision", "attention"}
@@ -47,7 +51,7 @@ def turn_ends(stop_ids: Sequence[int], tokenizer: Tokenizer | None) -> list[int]
 
 
 def slot_length(config: Config) -> int:
-    """Returns the tokens that each request's KV cache holds."""
+    """Returns the most tokens that a request may have."""
     return config.data.max_target_length or min(
         DEFAULT_LENGTH, context_length(config.model.architecture) or DEFAULT_LENGTH
     )
@@ -99,31 +103,31 @@ def scheduler_for(
     length: int,
     *,
     keeps_routes: bool = False,
-    is_long_lived: bool = False,
 ) -> Scheduler:
-    """Returns a scheduler over a new KV cache. One that `is_long_lived` may compile more shapes to pad less."""
+    """Returns a scheduler over a new KV cache."""
     settings = config.decode
     speculative_tokens = _speculative_tokens(config)
-    in_int8 = config.decode.quantize_kvcache
+    model = models[0].model
     for each in models:
         check_length(each.model, length)
-    length = slot_length_for(models[0].model, length)
-    count = _slots_with_room(models, settings.decode_slots, most_slots, length, in_int8)
+    length = slot_length_for(model, length)
+    is_cpu = model.build.layout.platform == "cpu"
+    chunk = settings.prefill_chunk_size or (CHUNK_TOKENS if is_cpu else ACCELERATOR_CHUNK_TOKENS)
+    count, tokens = cache_capacity(settings, models, most_slots, length, chunk)
     drafts_by_mtp = bool(speculative_tokens) and len(models) == 1
-    drafter = None
-    kept = {"keeps_hidden": drafts_by_mtp, "keeps_routes": keeps_routes}
-    # Padding costs a CPU as much as tokens do.
-    base = 2 if is_long_lived and models[0].model.build.layout.platform == "cpu" else 4
-    slots = Slots(models[0].model, models[0].arrays, count, length, in_int8=in_int8, row_base=base, **kept)
-    if models[0].model.shape.blocks:
+    options: dict[str, Any] = {"tokens": tokens, "chunk_tokens": chunk, "in_int8": settings.quantize_kvcache}
+    options["takes_drafts"] = bool(speculative_tokens)
+    slots = Slots(
+        model, models[0].arrays, count, length, keeps_hidden=drafts_by_mtp, keeps_routes=keeps_routes, **options
+    )
+    if model.shape.blocks:
         pace = UnmaskingSchedule(settings.denoising_passes, settings.denoising_threshold)
-        return BlockDiffusionScheduler(slots, tokenizer, chunk_tokens=settings.prefill_chunk_size, pace=pace)
+        return BlockDiffusionScheduler(slots, tokenizer, pace=pace)
+    drafter = None
     if speculative_tokens:
-        own = Slots(models[-1].model, models[-1].arrays, count, length, in_int8=in_int8, of_predictor=drafts_by_mtp)
+        own = Slots(models[-1].model, models[-1].arrays, count, length, of_predictor=drafts_by_mtp, **options)
         drafter = Drafter(own, speculative_tokens, slots if drafts_by_mtp else None)
-    chunk = settings.prefill_chunk_size
-    shares = settings.enable_prefix_caching is not False
-    return Scheduler(slots, tokenizer, chunk_tokens=chunk, shares_prefixes=shares, drafter=drafter)
+    return Scheduler(slots, tokenizer, shares_prefixes=settings.enable_prefix_caching is not False, drafter=drafter)
 
 
 def _speculative_tokens(config: Config) -> int:
@@ -145,22 +149,43 @@ def _draft_config(config: Config, tokenizer: Tokenizer | None) -> Config:
     return draft
 
 
-def _slots_with_room(models: Sequence[LoadedModel], asked: int | None, most: int, length: int, in_int8: bool) -> int:
-    """Returns how many requests to decode together. By default their caches take half of what the weights leave."""
+def cache_capacity(
+    settings: DecodeConfig, models: Sequence[LoadedModel], most_slots: int, length: int, chunk: int
+) -> tuple[int, int]:
+    """Returns the cache's slots and tokens. By default it takes at most half of the memory that the weights leave."""
     layout = models[0].model.build.layout
     shards = layout.ways("batch")
 
-    def bytes_of_slot(each: LoadedModel) -> int:
-        empty = jax.jit(lambda: each.model.layers.empty_cache(shards, length, in_int8=in_int8))
-        return empty.lower().compile().memory_analysis().output_size_in_bytes  # type: ignore[union-attr]
+    def device_bytes(structs: Any) -> int:
+        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(structs))
 
-    weights = sum(x.addressable_shards[0].data.nbytes for each in models for x in jax.tree.leaves(each.arrays))
-    free = max(0, device_memory_bytes(layout) - weights)
-    needed = max(1, sum(map(bytes_of_slot, models)))
-    count = asked or min(most, shards * max(1, int(free / 2 // needed)))
-    if (total := -(-count // shards) * needed) > free:
+    def cache_bytes(slots: int, pages: int) -> int:
+        sizes = (cache_size(x.model, slots, length, pages, chunk, in_int8=settings.quantize_kvcache) for x in models)
+        return device_bytes([each.model.layers.stored_caches(size) for each, size in zip(models, sizes, strict=True)])
+
+    memory = device_memory_bytes(layout)
+    free = max(0, memory - device_bytes([each.arrays for each in models]))
+    budget = min(free / 2, memory * _CPU_CACHE_SHARE) if layout.platform == "cpu" else free / 2
+    slot_bytes = cache_bytes(1, 0)  # Ring buffers and recurrent states.
+    page_bytes = cache_bytes(0, 1)
+    whole = -(-length // PAGE_SIZE)  # The pages of a sequence that fills the context.
+    # Few requests fill the context, so there are slots for as many as use an eighth of it.
+    fitting = int(budget // max(1, slot_bytes + page_bytes * -(-whole // 8)))
+    count = settings.decode_slots or min(most_slots, shards * max(1, fitting))
+    slots = -(-count // shards)
+    pages = min(slots * whole, int((budget - slots * slot_bytes) // max(1, page_bytes)))
+    if settings.kv_cache_tokens:
+        pages = -(-settings.kv_cache_tokens // (shards * PAGE_SIZE))
+        if pages < whole:
+            raise InputError(
+                f"kv_cache_tokens={settings.kv_cache_tokens} cannot hold a request of {length} tokens. "
+                f"Set it to at least {shards * whole * PAGE_SIZE}, or use a shorter context."
+            )
+    pages = max(pages, whole)
+    tokens = shards * pages * PAGE_SIZE
+    if (total := slots * slot_bytes + pages * page_bytes) > free:
         raise InputError(
-            f"The cache for {count} requests of {length} tokens needs {size(total)} a device, and the weights leave "
-            f"{size(free)}. Lower decode_slots or max_target_length, or set quantize_kvcache."
+            f"The cache for {count} requests and {tokens} tokens needs {size(total)} a device, and the weights leave "
+            f"{size(free)}. Lower kv_cache_tokens, decode_slots or max_target_length, or set quantize_kvcache."
         )
-    return count
+    return count, tokens

@@ -1,9 +1,6 @@
-"""Generates from a list of prompts in one call. It also holds `append`, the plain reference for `Slots.append`."""
+"""Generates from a list of prompts in one call."""
 
 from collections.abc import Collection, Iterator, Sequence
-
-import jax.numpy as jnp
-from jax import Array
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.block_diffusion import BlockDiffusionScheduler, slot_length_for
@@ -11,13 +8,10 @@ from maxdeck.engine.infer.requests import GenerationRequest
 from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.infer.scheduler import Scheduler
 from maxdeck.engine.infer.slots import Slots
-from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.stack import Caches
-from maxdeck.engine.layers.state import Arrays, bind
+from maxdeck.engine.layers.state import Arrays
 
 SLOTS = 16
-PREFILL_TOKENS = 256
 
 
 def bucket(length: int) -> int:
@@ -32,22 +26,6 @@ def check_length(model: Decoder, tokens: int) -> None:
         raise InputError(
             f"This needs {tokens} positions and the model has {limit}. Use less text, or fewer new tokens."
         )
-
-
-def append(
-    model: Decoder, arrays: Arrays, caches: Caches, logits: Array, tokens: Array, lengths: Array, counts: Array
-) -> tuple[Caches, Array]:
-    """Appends tokens to every slot. This is the plain reference for `Slots.append`, and only tests use it.
-
-    Slot i has `lengths[i]` tokens and gains `tokens[i, :counts[i]]`. Returns the caches and each slot's last logits. A
-    slot that gains no tokens keeps its `logits`.
-    """
-    bound = bind(model, arrays)
-    offsets = jnp.arange(tokens.shape[1])
-    output = bound(Context(tokens, lengths[:, None] + offsets, (offsets < counts[:, None]).astype(jnp.int32)), caches)
-    last = jnp.take_along_axis(output.hidden, jnp.maximum(counts - 1, 0)[:, None, None], axis=1)[:, 0]
-    logits = jnp.where(counts[:, None] > 0, bound.head.logits(last), logits)
-    return output.caches, model.build.layout.constrain(logits, None, None)
 
 
 def rounded_length(tokens: int, learned_positions: int | None) -> int:
@@ -75,9 +53,7 @@ class Generator:
         check_length(self._model, longest)
         length = rounded_length(longest, self._model.shape.learned_positions)
         slots = Slots(self._model, self._arrays, min(SLOTS, len(prompts) or 1), slot_length_for(self._model, length))
-        scheduler = (BlockDiffusionScheduler if self._model.shape.blocks else Scheduler)(
-            slots, chunk_tokens=PREFILL_TOKENS
-        )
+        scheduler = (BlockDiffusionScheduler if self._model.shape.blocks else Scheduler)(slots)
         requests = (
             GenerationRequest(ids, max_new_tokens, sampling, stop_ids, (), seed, n) for n, ids in enumerate(prompts)
         )

@@ -48,27 +48,28 @@ class MediaFeeder:
         self._encode = jax.jit(partial(encode_media, model), out_shardings=model.build.layout.replicated)
 
     def __call__(
-        self, arrays: Arrays, spans: Mapping[int, tuple[SlotMedia, slice]], shape: tuple[int, int]
+        self, arrays: Arrays, spans: Mapping[int, tuple[SlotMedia, slice]], shape: tuple[int, ...]
     ) -> dict[str, Any]:
         """Returns the media fields of a `Context` for tokens of that `shape`.
 
-        `spans` maps each row to its slot's media and to the positions that this call appends.
+        `spans` maps the place of each slot's first token, counting along the rows, to its media and its new positions.
         """
         rope_coordinates = np.zeros((*shape, 3), np.float32)
         later_tokens = np.zeros(shape, np.int32)
         where = np.zeros(shape, bool)
         pieces = []
-        for row, (slot, span) in spans.items():
-            size = span.stop - span.start
-            rope_coordinates[row, :size] = slot.coordinates[span]
-            later_tokens[row, :size] = slot.ahead[span]
+        for first, (slot, span) in spans.items():
+            row, column = divmod(first, shape[1])
+            columns = slice(column, column + span.stop - span.start)
+            rope_coordinates[row, columns] = slot.coordinates[span]
+            later_tokens[row, columns] = slot.ahead[span]
             for number, each in enumerate(slot.media):
                 is_in_span = (each.places >= span.start) & (each.places < span.stop)
                 if is_in_span.any():
                     whole = slot.vectors.pop(number) if number in slot.vectors else self._vectors(arrays, each)
                     if not is_in_span[-1]:  # The next call needs the rest.
                         slot.vectors[number] = whole
-                    pieces.append((row, each.places[is_in_span] - span.start, whole[:, is_in_span]))
+                    pieces.append((row, each.places[is_in_span] - span.start + column, whole[:, is_in_span]))
         if not pieces:
             return {"coordinates": rope_coordinates}
         depth = max(len(values) for _, _, values in pieces)

@@ -61,6 +61,7 @@ class GenerationReply:
     text: str = ""  # It omits a stop string, a possible start of one, and an incomplete character.
     finish_reason: Literal["stop", "length", "cancelled"] | None = None
     shared_tokens: int = 0  # The prompt tokens that were found in the prefix cache.
+    preemptions: int = 0  # How often it gave up its pages to older requests, and was computed again.
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     routes: np.ndarray | None = None  # Each input token's experts, if the slots keep them: [tokens, layers, chosen].

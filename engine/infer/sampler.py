@@ -82,9 +82,9 @@ class SamplingInputs(NamedTuple):
 
 
 class History(NamedTuple):
-    """Holds each sequence's tokens, for penalties. Each sequence serves an equal run of consecutive rows of logits."""
+    """Holds each row's tokens, for penalties."""
 
-    tokens: Array  # [sequences, length]
+    tokens: Array  # [rows, length]
     prompt_lengths: Array
 
 
@@ -107,28 +107,34 @@ class Choice(NamedTuple):
     top_logprobs: Array
 
 
-def choose(logits: Array, controls: SamplingInputs, history: History | None, top: int, constraints: Constraints | None = None) -> Choice:
-    """Chooses a token for each row of `logits` [rows, vocabulary], and skips work that no row asks for."""
+def choose(
+    logits: Array,
+    controls: SamplingInputs,
+    history: History | None = None,
+    top: int = 0,
+    constraints: Constraints | None = None,
+    draws: bool = True,
+) -> Choice:
+    """Chooses a token for each row of `logits` [rows, vocabulary]. Without `draws`, every row must be greedy."""
     sampling = controls.sampling
     adjusted = logits if history is None else penalized(logits, controls, history)
     adjusted = adjusted if constraints is None else constrained(adjusted, constraints)
-
-    def drawn() -> Array:
-        tokens = jax.vmap(_draw)(filtered_by_row(adjusted, sampling), *controls[1:4])
-        return jnp.where(sampling.temperature > 0, tokens, likeliest)
-
-    likeliest = _argmax(adjusted)
-    tokens = jax.lax.cond(jnp.any(sampling.temperature > 0), drawn, lambda: likeliest)
+    tokens = _argmax(adjusted)
+    if draws:
+        drawn = jax.vmap(_draw)(filtered_by_row(adjusted, sampling), *controls[1:4])
+        tokens = jnp.where(sampling.temperature > 0, drawn, tokens)
     tokens = jnp.where(controls.forced >= 0, controls.forced, tokens)
     log_partition = jax.nn.logsumexp(logits, -1)
     picked = jnp.take_along_axis(logits, tokens[:, None], -1)[:, 0]
     top_logits, top_tokens = jax.lax.top_k(logits, min(top, logits.shape[-1]))
     temperature = jnp.where(sampling.temperature > 0, sampling.temperature, 1)[:, None]
-    tempered = jax.lax.cond(
-        jnp.any(temperature != 1),
-        lambda: -jax.nn.logsumexp((logits - picked[:, None]) / temperature, -1),
-        lambda: picked - log_partition,
-    )
+    tempered = picked - log_partition
+    if draws:
+        tempered = jax.lax.cond(
+            jnp.any(temperature != 1),
+            lambda: -jax.nn.logsumexp((logits - picked[:, None]) / temperature, -1),
+            lambda: picked - log_partition,
+        )
     return Choice(
         tokens,
         picked - log_partition,
@@ -157,8 +163,7 @@ def penalized(logits: Array, controls: SamplingInputs, history: History) -> Arra
         logits = jnp.where(logits > 0, logits / factor, logits * factor)
         return logits - counts * sampling.frequency_penalty - (counts > 0) * sampling.presence_penalty
 
-    by_row = (jnp.repeat(x, len(logits) // len(x), 0) for x in history)
-    return jax.vmap(penalize_row)(logits, controls.sampling, controls.positions, *by_row)
+    return jax.vmap(penalize_row)(logits, controls.sampling, controls.positions, *history)
 
 
 def constrained(logits: Array, constraints: Constraints) -> Array:

@@ -1,45 +1,38 @@
-"""Implements continuous batching: a request takes a KV-cache slot when one is free, and leaves it when it ends."""
+"""Implements continuous batching: each step decodes the running requests, and prefills others in the same call.
+
+The scheduler works one call ahead of the device. It starts a call before it has read the tokens of the previous one,
+which stay on the device, so the device does not wait for the host.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from maxdeck.engine.data.media.placeholders import PlacedMedia
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, common_length
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.detokenizer import Detokenizer
+from maxdeck.engine.infer.batch_layout import Pieces, next_power, padded_size
+from maxdeck.engine.infer.forward import NEWEST_TOKEN
 from maxdeck.engine.infer.media import common_media
-from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest, GrammarMatcher, ScoredToken
-from maxdeck.engine.infer.slots import Pieces, Slots
+from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
+from maxdeck.engine.infer.sequence import ActiveSequence
+from maxdeck.engine.infer.slots import Slots
 from maxdeck.engine.infer.speculative import Drafter
-from maxdeck.engine.infer.token_selection import TokenSampler
+from maxdeck.engine.infer.token_selection import PendingTokens, Pick, TokenSampler
 from maxdeck.engine.layers.state import Arrays
 
-# The shape of the prefill call for short prompts, and for the ends of long ones.
-NARROW_TOKENS = 32
-NARROW_ROWS = 4
-CHUNKS_A_STEP = 4  # The prefill chunks between two decode steps.
-WORTH_SHARING = 16  # A shorter common prefix is as fast to compute as to copy.
+WORTH_SHARING = 16  # A shorter common prefix is as fast to compute as to share.
 
 
-@dataclass
-class _Running:
-    reply: GenerationReply
-    tokens: list[int]  # The prompt, followed by the generated tokens.
-    text: Detokenizer | None
-    matcher: GrammarMatcher | None
-    pause_at: int = 0  # The length at which a waiting request will copy this one's cache.
-
-    @property
-    def max_inputs(self) -> int:
-        """Returns the most tokens that the model will be fed. The last generated token is never fed back."""
-        return len(self.reply.request.prompt) + self.reply.request.max_new_tokens - 1
+class _InFlight(NamedTuple):
+    tokens: PendingTokens
+    owners: list[ActiveSequence]  # One for each pick.
 
 
 class Scheduler:
-    """Decodes many requests at once, with chunked prefill, prefix caching and optional speculative decoding.
+    """Decodes many requests at once, with chunked prefill, prefix caching, preemption and speculative decoding.
 
     One thread must drive it. Only `check` may be called from other threads.
     """
@@ -49,7 +42,6 @@ class Scheduler:
         slots: Slots,
         tokenizer: Tokenizer | None = None,
         *,
-        chunk_tokens: int = 256,
         shares_prefixes: bool = True,
         drafter: Drafter | None = None,
     ) -> None:
@@ -58,15 +50,22 @@ class Scheduler:
         self._drafter = drafter
         self._shares = shares_prefixes
         self._choose = TokenSampler(slots)
-        self._chunk = min(chunk_tokens, slots.length)
-        self._waiting: list[GenerationReply] = []
-        self._running: dict[int, _Running] = {}  # By slot, oldest first.
-        self._free = list(range(slots.count))  # Least recently used first. They keep their tokens as a prefix cache.
+        self._platform = slots.model.build.layout.platform
+        self._waiting: list[ActiveSequence] = []
+        self._running: dict[int, ActiveSequence] = {}  # By slot, oldest first.
+        self._free = list(range(slots.count))  # Least recently used first. They keep their pages as a prefix cache.
+        self._in_flight: _InFlight | None = None
+        self._touched: dict[GenerationReply, None] = {}
 
     @property
     def is_busy(self) -> bool:
         """Returns whether any request is waiting or running."""
         return bool(self._waiting or self._running)
+
+    @property
+    def running_requests(self) -> int:
+        """Returns the number of requests that have a slot."""
+        return len(self._running)
 
     def check(self, request: GenerationRequest) -> None:
         """Raises an InputError if the request cannot be served."""
@@ -91,26 +90,28 @@ class Scheduler:
     def submit(self, request: GenerationRequest) -> GenerationReply:
         """Queues a request, and returns its reply, which `step` then fills in."""
         self.check(request)
-        reply = GenerationReply(request)
-        if request.max_new_tokens or _first_needed(request) < len(request.prompt):
-            self._waiting.append(reply)
+        sequence = ActiveSequence(request, self.tokenizer)
+        if sequence.next_needed <= sequence.max_inputs:
+            self._waiting.append(sequence)
         else:
-            reply.finish_reason = "length"
-        return reply
+            sequence.reply.finish_reason = "length"
+        return sequence.reply
 
     def cancel(self, reply: GenerationReply) -> None:
         """Ends a request and frees its slot. A finished reply keeps its `finish_reason`."""
-        self._waiting = [other for other in self._waiting if other is not reply]
+        self._waiting = [other for other in self._waiting if other.reply is not reply]
         reply.finish_reason = reply.finish_reason or "cancelled"
         self._free_finished()
 
     def step(self) -> list[GenerationReply]:
-        """Prefills a few chunks, then decodes a token or more per running request. Returns the replies it touched."""
-        touched: list[GenerationReply] = []
-        for _ in range(CHUNKS_A_STEP):
-            self._admit()
-            touched += self._prefill()
-        return list(dict.fromkeys(touched + self._decode()))
+        """Admits requests, and runs the model on the next tokens of all. Returns the replies that have changed."""
+        self._admit()
+        self._make_room()
+        self._advance()
+        self._free_finished()
+        touched = [*self._touched]
+        self._touched.clear()
+        return touched
 
     def run(self, requests: Iterable[GenerationRequest]) -> Iterator[GenerationReply]:
         """Yields the finished replies in the order of `requests`, which it consumes lazily."""
@@ -135,35 +136,35 @@ class Scheduler:
     def use_weights(self, arrays: Arrays) -> None:
         """Switches to new weights of the same shapes, without recompiling. No request may be in progress."""
         assert not self.is_busy
+        self._in_flight = None
         self._free.sort()  # So that what follows does not depend on what came before.
         self.slots.use_weights(arrays)
         if self._drafter and self._drafter.slots.model is self.slots.model:
             self._drafter.slots.use_weights(arrays)
 
-    def warm_up(self) -> None:
-        """Compiles the shapes that requests will need, by running dummy requests."""
-        slots = self.slots
-        new = 2 + (self._drafter.count if self._drafter else 0)
-        sizes = {min(slots.count, slots.shards * slots.row_base**power) for power in range(slots.count.bit_length())}
-        for count, length in [(2, self._chunk), *((size, 1) for size in sorted(sizes))]:
-            # They start in turn, a few in each step, so the first has to last until the last has begun.
-            prompt = [0] * max(1, min(length, slots.length - new))
-            new_tokens = min(new + count // CHUNKS_A_STEP, slots.length - len(prompt))
-            list(self.run([GenerationRequest(prompt, new_tokens)] * count))
-
     def _admit(self) -> None:
-        while self._waiting and self._free:
-            request = self._waiting[0].request
-            prefix = list(request.prompt[: _first_needed(request) - 1]) if self._shares else []
-            slot, source, shared = self._best_start(prefix, request.media)
-            if self._waits_to_share(prefix, request.media, shared):
+        """Gives slots to the first waiting requests, as long as there are pages for their prompts."""
+        slots = self.slots
+        for sequence in self._waiting[: len(self._free)]:
+            if sequence.is_following:
+                continue
+            media = sequence.reply.request.media
+            prefix = sequence.tokens[: sequence.next_needed - 1] if self._shares else []
+            slot, source, shared = self._best_start(prefix, media)
+            if self._follows_another(sequence, prefix, shared):
+                continue
+            slots.start(slot, source, shared, media)
+            if not slots.reserve(slot, self._needed_length(sequence), self._free):
                 return
-            reply = self._waiting.pop(0)
-            self.slots.start(slot, source, shared, request.media)
-            text = Detokenizer(self.tokenizer, request.prompt, request.stop_strings) if self.tokenizer else None
+            self._waiting.remove(sequence)
             self._free.remove(slot)
-            self._running[slot] = _Running(reply, list(request.prompt), text, request.grammar() if request.grammar else None)
-            reply.shared_tokens = shared
+            self._running[slot] = sequence
+            if not sequence.reply.preemptions:
+                sequence.reply.shared_tokens = shared
+
+    def _needed_length(self, sequence: ActiveSequence) -> int:
+        """Returns how long a sequence can become in the next step, with a token in flight or with drafts."""
+        return min(len(sequence.tokens) + (self._drafter.count if self._drafter else 1), sequence.max_inputs)
 
     def _common(self, slot: int, tokens: list[int], prefix: list[int], media: Sequence[PlacedMedia]) -> int:
         return common_media(self.slots.media[slot].media, media, common_length(tokens, prefix))
@@ -174,151 +175,184 @@ class Scheduler:
         loads = Counter(map(self.slots.shard_of, self._running))
         spare = {slots.shard_of(slot): slot for slot in reversed(self._free)}
         sources = [slot for slot in (*self._free, *self._running) if slots.shard_of(slot) in spare]
+        sources = [slot for slot in sources if prefix and slots.tokens[slot][:1] == prefix[:1]] or self._free[:1]
         shares = {slot: slots.usable(slot, self._common(slot, slots.tokens[slot], prefix, media)) for slot in sources}
         source = max(shares, key=shares.__getitem__)
         if source in self._free and 2 * shares[source] > len(slots.tokens[source]):  # Little is lost: reuse the slot.
             return source, source, shares[source]
         if shares[source] >= WORTH_SHARING:
             return spare[slots.shard_of(source)], source, shares[source]
-        slot = min(self._free, key=lambda slot: loads[slots.shard_of(slot)])
+        slot = spare[min(sorted(spare), key=loads.__getitem__)]
         return slot, slot, 0
 
-    def _waits_to_share(self, prefix: list[int], media: Sequence[PlacedMedia], shared: int) -> bool:
+    def _follows_another(self, sequence: ActiveSequence, prefix: list[int], shared: int) -> bool:
         """Returns whether to wait for a running request that is about to prefill the same prefix.
 
         That request then pauses at the end of the prefix, because a recurrent state cannot be rolled back.
         """
         shards = {*map(self.slots.shard_of, self._free)}
-        for slot, running in self._running.items():
+        for slot, leader in self._running.items():
             seen = len(self.slots.tokens[slot])
-            common = self._common(slot, running.tokens[: running.max_inputs], prefix, media)
-            is_worth_it = common >= shared + WORTH_SHARING or common == running.pause_at
-            if common > seen and is_worth_it and self.slots.shard_of(slot) in shards:
-                running.pause_at = common
-                return True
+            if seen < min(len(prefix), len(leader.tokens)) and self.slots.shard_of(slot) in shards:
+                common = self._common(slot, leader.tokens[: leader.max_inputs], prefix, sequence.reply.request.media)
+                if common > seen and (common >= shared + WORTH_SHARING or common in leader.pauses):
+                    leader.pauses.add(common)
+                    sequence.follows = leader, common
+                    return True
         return False
 
+    def _make_room(self) -> None:
+        """Reserves the pages that the running requests may write in this step. The newest are preempted for them."""
+
+        def has_room(slot: int, sequence: ActiveSequence) -> bool:
+            return self.slots.reserve(slot, self._needed_length(sequence), self._free)
+
+        if all(has_room(*entry) for entry in self._running.items()):
+            return
+        self._read_tokens()
+        self._free_finished()
+        for slot, sequence in [*self._running.items()]:
+            while slot in self._running and not has_room(slot, sequence):
+                shard = self.slots.shard_of(slot)
+                victim = next(other for other in reversed(self._running) if self.slots.shard_of(other) == shard)
+                self._running[victim].reply.preemptions += 1
+                self._waiting.insert(0, self._release(victim))
+
+    def _release(self, slot: int) -> ActiveSequence:
+        sequence = self._running.pop(slot)
+        sequence.pauses.clear()
+        self._free.append(slot)
+        return sequence
+
     def _pending(self, slot: int) -> list[int]:
-        running = self._running[slot]
+        """Returns the tokens that a slot is ready to be fed."""
+        sequence = self._running[slot]
         seen = len(self.slots.tokens[slot])
-        return running.tokens[seen : running.pause_at if running.pause_at > seen else running.max_inputs]
+        if seen == len(sequence.tokens) < sequence.max_inputs:
+            return [NEWEST_TOKEN]
+        return sequence.tokens[seen : min(sequence.pauses, default=sequence.max_inputs)]
 
-    def _prefill(self) -> list[GenerationReply]:
-        pending = {slot: self._pending(slot) for slot, running in self._running.items() if not running.reply.tokens}
+    def _advance(self) -> None:
+        """Feeds each decoding request a token and its drafts, and fills the call with the tokens of prompts."""
+        slots = self.slots
+        pending = {slot: tokens for slot in self._running if (tokens := self._pending(slot))}
         if not pending:
-            return []
-        # Padding costs a CPU as much as tokens do. An accelerator would rather make fewer calls.
-        narrow = min(NARROW_TOKENS, self._chunk)
-        is_cpu = self.slots.model.build.layout.platform == "cpu"
-        are_few = len(pending) <= self.slots.shards * NARROW_ROWS // 2
-        longest_narrow = narrow
-        if is_cpu:
-            longest_narrow = max(narrow, self._chunk // 2 if are_few else self._chunk - narrow)
-        is_wide = len(next(iter(pending.values()))) > longest_narrow
-        width = self._chunk if is_wide else narrow
-        taken = Counter[int]()
-        pieces = {}
-        # Tokens with bidirectional attention between them must be in the same call.
-        ahead = {slot: self.slots.media[slot].ahead[len(self.slots.tokens[slot]) :] for slot in pending}
-        bidirectional = int(next(iter(ahead.values()))[0])
-        if bidirectional >= width:
-            is_wide = True
-            width = max(self._chunk, 1 << bidirectional.bit_length())
-        rows = 1 if is_wide or are_few else NARROW_ROWS
-        for slot, tokens in pending.items():
-            shard = self.slots.shard_of(slot)
-            taken[shard] += 1
-            ends = np.flatnonzero(ahead[slot][: min(width, len(tokens))] == 0)
-            if taken[shard] <= rows and len(ends):
-                pieces[slot] = tokens[: ends[-1] + 1]
-        replies = self._run_and_sample(pieces, width)
-        self._free_finished()
-        return replies
-
-    def _decode(self) -> list[GenerationReply]:
-        pieces = {slot: self._pending(slot) for slot, running in self._running.items() if running.reply.tokens}
-        if not pieces:
-            return []
-        drafts = self._drafts(pieces)
-        before = self.slots.snapshot(pieces) if self._drafter else None
-        pieces = {slot: piece + drafts.get(slot, []) for slot, piece in pieces.items()}
-        is_wide = self._drafter and any(len(piece) > 1 for piece in pieces.values())
-        replies = self._run_and_sample(pieces, self._drafter.count + 1 if self._drafter and is_wide else 1)
+            self._read_tokens()
+            return
+        decoding = {slot: tokens for slot, tokens in pending.items() if len(tokens) == 1}
+        prompts = {slot: tokens for slot, tokens in pending.items() if len(tokens) > 1}
+        drafts = self._drafts(decoding)
+        before = slots.snapshot(drafts)
+        decoding = {slot: tokens + drafts.get(slot, []) for slot, tokens in decoding.items()}
+        calls = [decoding, self._prefill_rows(prompts)] if slots.has_rows else [self._packed(decoding, prompts)]
+        for pieces in filter(None, calls):
+            self._call(pieces)
+        if self._drafter:  # The next drafts start from these tokens.
+            self._read_tokens()
         for slot, draft in drafts.items():
-            running = self._running[slot]
-            start = len(self.slots.tokens[slot]) - len(draft)
-            running.reply.drafted_tokens += len(draft)
-            running.reply.accepted_tokens += common_length(running.tokens[start:], draft)
-        if before:
-            self.slots.roll_back({slot: len(self._running[slot].tokens) - 1 for slot in drafts}, before)
-        self._free_finished()
-        return replies
+            sequence = self._running[slot]
+            sequence.reply.drafted_tokens += len(draft)
+            sequence.reply.accepted_tokens += common_length(sequence.tokens[before[slot] + 1 :], draft)
+        slots.roll_back({slot: len(self._running[slot].tokens) - 1 for slot in drafts}, before)
+
+    def _chunk(self, slot: int, tokens: list[int], room: int, is_first: bool) -> list[int]:
+        """Returns the start of `tokens` that fits `room`, without splitting tokens that attend to each other.
+
+        The first chunk of a call is never empty, and exceeds `room` if it has to.
+        """
+        ends = 1 + np.flatnonzero(self.slots.media[slot].ahead[len(self.slots.tokens[slot]) :][: len(tokens)] == 0)
+        fitting = ends[ends <= min(room, self.slots.longest_span)]
+        return tokens[: fitting[-1] if len(fitting) else ends[0] if is_first else 0]
+
+    def _packed(self, decoding: Pieces, prompts: dict[int, list[int]]) -> Pieces:
+        """Adds chunks of the prompts to the decoding requests' tokens, until each shard has a call's worth."""
+        used = Counter[int]()
+        for slot, tokens in decoding.items():
+            used[self.slots.shard_of(slot)] += len(tokens)
+        most = max(used.values(), default=0)
+        size = self.slots.chunk_tokens if most < self.slots.chunk_tokens else padded_size(most + 1, self._platform)
+        chunks: dict[int, list[int]] = {}
+        for slot, tokens in prompts.items():
+            shard = self.slots.shard_of(slot)
+            if used[shard] < size and (chunk := self._chunk(slot, tokens, size - used[shard], not chunks)):
+                chunks[slot] = chunk
+                used[shard] += len(chunk)
+        return {**decoding, **chunks}
+
+    def _prefill_rows(self, prompts: dict[int, list[int]]) -> Pieces:
+        """Returns a chunk of several prompts, for a row each. The oldest prompt sets the width."""
+        longest = min(len(next(iter(prompts.values()), ())), self.slots.longest_span)
+        # A CPU would rather make another call than compute rows that are mostly padding.
+        width = next_power(max(longest // 2 if self._platform == "cpu" else longest, 16), 4)
+        rows = Counter[int]()
+        chunks: dict[int, list[int]] = {}
+        for slot, tokens in prompts.items():
+            shard = self.slots.shard_of(slot)
+            has_row = rows[shard] < max(1, self.slots.chunk_tokens // width)
+            if has_row and (chunk := self._chunk(slot, tokens, width, not chunks)):
+                chunks[slot] = chunk
+                rows[shard] += 1
+        return chunks
 
     def _drafts(self, pending: Pieces) -> dict[int, list[int]]:
-        """Returns draft tokens by slot. A slot that is recomputing its state after a rejected draft gets none."""
-        ready = {slot: self._running[slot] for slot, piece in pending.items() if len(piece) == 1 and not self._running[slot].matcher}
-        remaining = {slot: each.max_inputs - len(each.tokens) for slot, each in ready.items()}
-        remaining = {slot: count for slot, count in remaining.items() if count > 0}
-        if self._drafter is None or not remaining:
+        """Returns draft tokens for the slots that are about to be fed their last token, and that follow no grammar."""
+        if self._drafter is None:
             return {}
-        sequences = {s: ready[s].tokens for s in remaining}
-        requests = {s: ready[s].reply.request for s in remaining}
-        count = min(self._drafter.count, self.slots.length + 1 - max(map(len, sequences.values())))
-        return {
-            slot: draft[: remaining[slot]] for slot, draft in self._drafter.propose(sequences, requests, count).items()
+        ready = {
+            slot: sequence
+            for slot, sequence in self._running.items()
+            if slot in pending and sequence.matcher is None and sequence.reply.tokens
+            if len(self.slots.tokens[slot]) + 1 == len(sequence.tokens) < sequence.max_inputs
         }
+        if not ready:
+            return {}
+        sequences = {slot: sequence.tokens for slot, sequence in ready.items()}
+        requests = {slot: sequence.reply.request for slot, sequence in ready.items()}
+        count = min(self._drafter.count, self.slots.length + 1 - max(map(len, sequences.values())))
+        drafts = self._drafter.propose(sequences, requests, count)
+        return {slot: draft[: ready[slot].max_inputs - len(sequences[slot])] for slot, draft in drafts.items()}
 
-    def _run_and_sample(self, pieces: Pieces, width: int) -> list[GenerationReply]:
-        """Appends the pieces to their slots, and adds the resulting tokens and scores to the replies."""
-        running = {slot: self._running[slot] for slot in pieces}
-        requests = {slot: each.reply.request for slot, each in running.items()}
-        hidden = self.slots.append(pieces, width)
-        seen = {slot: self.slots.tokens[slot] for slot in pieces}
-        firsts = {slot: len(seen[slot]) - len(piece) + 1 for slot, piece in pieces.items()}
-        needed = max(min(len(pieces[s]), len(seen[s]) + 1 - _first_needed(requests[s])) for s in pieces)
-        if needed == 1 and width > 1:
-            hidden = self.slots.last_of(hidden, pieces)
-            firsts = {slot: len(tokens) for slot, tokens in seen.items()}
-        if needed > 0:
-            allowed = {slot: each.matcher.allowed() for slot, each in running.items() if each.matcher}
-            for slot, choices in self._choose(hidden, requests, firsts, seen, allowed).items():
-                add_choices(running[slot], seen[slot], firsts[slot], choices)
-        return [each.reply for each in running.values()]
+    def _call(self, pieces: Pieces) -> None:
+        """Appends the pieces to their slots, and starts to sample the tokens and scores that their replies need."""
+        appended = self.slots.append(pieces)
+        self._read_tokens()  # The device is busy meanwhile. Penalties and grammars need these tokens.
+        picks = []
+        owners = []
+        for slot, piece in pieces.items():
+            sequence = self._running[slot]
+            seen = self.slots.tokens[slot]
+            start = len(seen) - len(piece)
+            if piece[0] == NEWEST_TOKEN:
+                seen[start] = sequence.tokens[start]
+            sequence.pauses.discard(len(seen))
+            if sequence.reply.finish_reason or len(seen) < sequence.next_needed:
+                continue
+            allowed = sequence.matcher.allowed() if sequence.matcher else None
+            for position in range(max(start + 1, sequence.next_needed), len(seen) + 1):
+                place = appended.firsts[slot] + position - start - 1
+                newest = slot if position == len(seen) else None
+                picks.append(Pick(place, sequence.reply.request, position, seen, newest, allowed))
+                owners.append(sequence)
+        if picks:
+            self._in_flight = _InFlight(self._choose(appended.hidden, picks), owners)
+
+    def _read_tokens(self) -> None:
+        """Waits for the tokens that are being sampled, and adds them to their replies."""
+        if self._in_flight is None:
+            return
+        pending, owners = self._in_flight
+        self._in_flight = None
+        rejected = set()
+        for pick, choice, sequence in zip(pending.picks, pending.result(), owners, strict=True):
+            if sequence.reply.finish_reason or sequence in rejected:
+                continue
+            sequence.add(choice)
+            self._touched[sequence.reply] = None
+            if pick.slot is None and pick.sequence[pick.position] != choice.token:  # A draft token was wrong.
+                rejected.add(sequence)
 
     def _free_finished(self) -> None:
-        finished = [slot for slot, running in self._running.items() if running.reply.finish_reason]
-        routes = self.slots.routes_of(finished) if finished and self.slots.keeps_routes else {}
-        for slot in finished:
-            self._running.pop(slot).reply.routes = routes.get(slot)
-            self._free.append(slot)
-
-
-def _first_needed(request: GenerationRequest) -> int:
-    """Returns the first position for which the model's choice or score is needed."""
-    return min(request.scored_from or len(request.prompt), len(request.prompt))
-
-
-def add_choices(running: _Running, seen: list[int], first: int, choices: list[ScoredToken]) -> None:
-    """Adds `choices`, which are for the positions from `first` on, to a reply. It stops at a rejected draft token."""
-    reply = running.reply
-    request = running.reply.request
-    tokens = running.tokens
-    for position, choice in zip(range(first, len(seen) + 1), choices, strict=False):
-        if reply.finish_reason or seen[position - 1] != tokens[position - 1]:
-            return
-        is_last = position == running.max_inputs
-        has_stopped = False
-        if _first_needed(request) <= position < len(request.prompt):
-            reply.prompt_tokens.append(choice)
-        elif position == len(tokens):
-            tokens.append(choice.token)
-            reply.tokens.append(choice)
-            has_stopped = choice.token in request.stop_ids
-            if running.matcher and not has_stopped:
-                running.matcher.accept(choice.token)
-            if running.text:
-                running.text.add(choice.token, is_last=is_last or has_stopped)
-                reply.text = running.text.text
-                has_stopped = has_stopped or running.text.has_stopped
-        if is_last or has_stopped:
-            reply.finish_reason = "stop" if has_stopped else "length"
+        for slot in [slot for slot, sequence in self._running.items() if sequence.reply.finish_reason]:
+            sequence = self._release(slot)
+            if self.slots.keeps_routes:
+                sequence.reply.routes = self.slots.routes_of(slot, len(sequence.tokens) - 1)

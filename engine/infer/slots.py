@@ -1,11 +1,11 @@
-"""Manages a model's KV cache on the devices as slots, one per sequence.
+"""Manages a model's paged KV cache. Each sequence has a slot, which holds its page table and any recurrent state.
 
-One operation, "append up to n tokens to some slots", serves prefill, decoding and the verification of drafts.
+One operation, "append some tokens to some slots", serves prefill, decoding and the verification of drafts.
 """
 
-import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,47 +15,58 @@ import numpy as np
 from jax import Array
 
 from maxdeck.engine.data.media.placeholders import PlacedMedia
+from maxdeck.engine.infer.batch_layout import Pieces, arrange, next_power
+from maxdeck.engine.infer.forward import CachedForward, CallInputs, decoding_stack
 from maxdeck.engine.infer.media import MediaFeeder, SlotMedia
-from maxdeck.engine.layers.base import Context
-from maxdeck.engine.layers.cache import ROLLBACK_TOKENS, KeyValueCache, copy_rows, map_parts, put_rows, take_rows
+from maxdeck.engine.infer.pages import PageTables
+from maxdeck.engine.layers.attention.self_attention import AttentionShape
+from maxdeck.engine.layers.cache import (
+    ROLLBACK_TOKENS,
+    CacheIndex,
+    CacheSize,
+    KeyValueCache,
+    KeyValueSpec,
+    copy_units,
+    map_parts,
+)
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.stack import Caches, Stack
-from maxdeck.engine.layers.state import Arrays, bind
+from maxdeck.engine.layers.kernel_checks import with_working_kernels
+from maxdeck.engine.layers.kernel_registry import name_in_use
+from maxdeck.engine.layers.stack import Stack, label
+from maxdeck.engine.layers.state import Arrays
 
-Pieces = Mapping[int, Sequence[int]]  # Tokens by slot.
-
-
-class SlotRows(NamedTuple):
-    """Maps the slots that take part in a call to the rows of its batch."""
-
-    of_slot: dict[int, int]
-    slots: np.ndarray  # [shards, rows per shard], as `cache.take_rows` takes them.
-
-    def filled(self, values: Mapping[int, Any], blank: Any, dtype: Any = np.int32) -> np.ndarray:
-        """Returns an array with each slot's value in its row, and `blank` elsewhere. A list may be shorter than
-        `blank`.
-        """
-        array = np.full((self.slots.size, *np.shape(blank)), blank, dtype)
-        for slot, value in values.items():
-            row = self.of_slot[slot]
-            array[(row, slice(len(value))) if array.ndim > 1 else row] = value
-        return array
+PAGE_SIZE = 64
+CHUNK_TOKENS = 256
+_KERNEL_KEY = "paged_attention_kernel"
+HiddenAt = Callable[[Sequence[tuple[int, int]]], Array]  # It maps pairs of a slot and a position to [places, embed].
 
 
-class Snapshot(NamedTuple):
-    """Holds some slots' lengths and recurrent states, to roll back to."""
+class Appended(NamedTuple):
+    """Holds the hidden states of a call."""
 
-    rows: SlotRows
-    lengths: dict[int, int]
-    states: Caches | None
+    hidden: Array  # [rows, width, embed]
+    firsts: dict[int, int]  # Where each slot's first new token is, counting along the rows.
+
+
+def longest_span(stack: Stack, chunk_tokens: int) -> int:
+    """Returns how many of a call's tokens may belong to one sequence. A ring buffer has to be that much longer."""
+    specs = jax.tree.leaves([block.cache_spec() for _, block in stack.blocks()])
+    windows = [spec.window or chunk_tokens if isinstance(spec, KeyValueSpec) else 0 for spec in specs]
+    return min(chunk_tokens, max(CHUNK_TOKENS, min(windows)))
+
+
+def cache_size(model: Decoder, slots: int, length: int, pages: int, chunk_tokens: int, **options: Any) -> CacheSize:
+    """Returns the size of one shard's cache. The tokens of an image come in one call, however many they are."""
+    span = length if model.shape.towers else max(longest_span(model.layers, chunk_tokens), ROLLBACK_TOKENS)
+    return CacheSize(slots, length, pages, longest_span=span, **{"page_size": PAGE_SIZE} | options)
 
 
 class Slots:
-    """Holds `count` KV-cache slots of `length` tokens each, and runs the model on them.
+    """Holds `count` sequences of up to `length` tokens, in a cache of `tokens` in all, and runs the model on them.
 
     With `of_predictor`, the cache and the calls are those of the model's first MTP layer. That layer needs the main
     model's hidden states, which slots with `keeps_hidden` store. With `keeps_routes`, slots store each token's experts
-    instead.
+    instead. With `takes_drafts`, a recurrent state can be rolled back.
     """
 
     def __init__(
@@ -65,109 +76,64 @@ class Slots:
         count: int,
         length: int,
         *,
+        tokens: int | None = None,
+        chunk_tokens: int = CHUNK_TOKENS,
+        page_size: int = PAGE_SIZE,
         in_int8: bool = False,
+        takes_drafts: bool = False,
         keeps_hidden: bool = False,
         keeps_routes: bool = False,
         of_predictor: bool = False,
-        row_base: int = 4,
     ) -> None:
         layout = model.build.layout
-        stack = model.predictors[0].layers if of_predictor else model.layers
+        stack = decoding_stack(model, of_predictor)
+        specs = jax.tree.leaves([block.cache_spec() for _, block in stack.blocks()])
+        states = [spec for spec in specs if not isinstance(spec, KeyValueSpec)]
         self.model = model
         self.length = length
         self.shards = layout.ways("batch")
         self.per_shard = -(-count // self.shards)
         self.count = self.per_shard * self.shards
-        self.row_base = row_base
+        self.chunk_tokens = chunk_tokens
+        self.longest_span = longest_span(stack, chunk_tokens)
         self.keeps_routes = keeps_routes
-        self._routes_shape = stack.routes_shape()
-        self.use_weights(arrays)
-        self._feeder = MediaFeeder(model) if model.shape.towers else None
-        has_track = keeps_hidden or keeps_routes
+        self.has_rows = bool(states)  # Layers with a recurrent state need each sequence in a row of its own.
+        self.has_state = any(state.size for state in states)
+        per_slot = -(-length // page_size)
+        pages = self.per_shard * per_slot if tokens is None else max(per_slot, tokens // (self.shards * page_size))
+        stored_slots = self.per_shard * (2 if takes_drafts and self.has_state else 1)  # A snapshot needs a second.
+        self.size = cache_size(model, stored_slots, length, pages, chunk_tokens, page_size=page_size, in_int8=in_int8)
+        stored = stack.stored_caches(self.size)
+        self._layers = {label(layers): len(layers) for layers, _ in stack.blocks()}
+        rings = map_parts(lambda part: [part.own_pages * page_size] * part.is_ring, lambda _: [], stored)
+        self._smallest_ring = min(jax.tree.leaves(rings), default=math.inf)
+        self._routes_shape = stack.routes_shape() if keeps_routes else ()
         kept = (math.prod(self._routes_shape), "int16") if keeps_routes else (model.shape.norm.size, model.build.dtype)
-
-        def allocate_kv_cache() -> tuple[Caches, KeyValueCache | None]:
-            hidden = KeyValueCache.empty(self.count, 1, length, *kept, 0)
-            hidden = jax.tree.map(lambda x: layout.constrain(x, "batch", *[None] * (x.ndim - 1)), hidden)
-            return stack.empty_cache(self.count, length, in_int8=in_int8), hidden if has_track else None
-
-        self._cache = jax.jit(allocate_kv_cache, out_shardings=layout.replicated if layout.mesh.size == 1 else None)()
-        self._smallest_ring = min(jax.tree.leaves(map_parts(lambda x: x.capacity, lambda _: length, self._cache)))
-        self.has_state = any(jax.tree.leaves(map_parts(lambda _: 0, jnp.size, self._cache)))
-        # Fix the output shardings, or a call would be compiled again for the shardings of the previous result.
-        same = jax.tree.map(lambda x: x.sharding, self._cache)
-        # runs/event_text.py describes compiled functions to users by these names.
-        self._append = jax.jit(
-            partial(prefill_or_decode, model, stack, keeps_routes), donate_argnums=0, out_shardings=(same, None)
-        )
-        self._copy = jax.jit(partial(copy_cached_prefix, stack), donate_argnums=0, out_shardings=same)
-        self._restore = jax.jit(partial(restore_recurrent_state, stack), donate_argnums=0, out_shardings=same)
-        self._states = jax.jit(partial(snapshot_recurrent_state, stack))
+        track = KeyValueSpec(1, *kept, has_values=False) if keeps_hidden or keeps_routes else None
+        track = replace(self.size, in_int8=False).stored(track, layout)
+        self.caches, self._track = jax.tree.map(_zeros, (stored, track))
+        self.newest = _zeros(jax.ShapeDtypeStruct((self.count,), jnp.int32, sharding=layout.replicated))
+        self._kernel = _working_kernel(model, stack, page_size)
+        self._forward = CachedForward(model, stored, of_predictor=of_predictor, keeps_routes=keeps_routes)
+        self._feeder = MediaFeeder(model) if model.shape.towers else None
+        self._read_track = jax.jit(read_track, out_shardings=layout.replicated)
+        self.use_weights(arrays)
 
     def use_weights(self, arrays: Arrays) -> None:
         """Switches to these weights, and empties all slots."""
+        size = self.size
         self.arrays = arrays
-        self.head = bind(self.model, arrays).head
+        self.head = self._forward.use_weights(arrays)
         self.tokens: list[list[int]] = [[] for _ in range(self.count)]
         self.media = [SlotMedia.of((), self.length)] * self.count
+        self.pages = [PageTables(self.per_shard, size.length, size.pages, size.page_size) for _ in range(self.shards)]
         # The greatest length that each slot has had. Reaching it overwrote the oldest entries of ring buffers.
         self._reached = [0] * self.count
+        self._slot_copies = [dict[int, int]() for _ in range(self.shards)]  # As `PageTables.take_copies`, for slots.
 
     def shard_of(self, slot: int) -> int:
         """Returns the batch shard that holds a slot."""
         return slot // self.per_shard
-
-    def rows_for(self, slots: Collection[int]) -> SlotRows:
-        """Assigns slots to rows. The rows per shard are rounded up to a power of `row_base`, to limit compiles."""
-        groups = [[slot for slot in sorted(slots) if self.shard_of(slot) == shard] for shard in range(self.shards)]
-        powers = (self.row_base**n for n in itertools.count())
-        needed = max(map(len, groups))
-        size = min(self.per_shard, next(power for power in powers if power >= needed))
-        local = [[slot % self.per_shard for slot in group] + [self.per_shard] * (size - len(group)) for group in groups]
-        of_slot = {slot: shard * size + n for shard, group in enumerate(groups) for n, slot in enumerate(group)}
-        return SlotRows(of_slot, np.array(local, np.int32))
-
-    def append(self, pieces: Pieces, width: int, inputs: Array | None = None) -> Array:
-        """Appends up to `width` tokens to each slot in `pieces`, and returns hidden states [rows, width, embed].
-
-        The rows are those of `rows_for(pieces)`. An MTP layer takes the previous hidden states as `inputs`.
-        """
-        rows = self.rows_for(pieces)
-        starts = rows.filled({slot: len(self.tokens[slot]) for slot in pieces}, 0)
-        tokens = rows.filled(pieces, [-1] * width)
-        media = self._media_for(pieces, rows, width)
-        self._cache, hidden = self._append(self._cache, self.arrays, rows.slots, tokens, starts, inputs, media)
-        for slot, piece in pieces.items():
-            reached = self._reached[slot] if self.tokens[slot] else 0
-            self._reached[slot] = max(reached, len(self.tokens[slot]) + len(piece))
-            self.tokens[slot] += piece
-        # Calls that pile up unfinished can deadlock the collectives of several CPU devices.
-        return hidden.block_until_ready() if self.model.build.layout.mesh.size > 1 else hidden
-
-    def _media_for(self, pieces: Pieces, rows: SlotRows, width: int) -> dict[str, Any]:
-        if self._feeder is None:
-            return {}
-        lengths = {slot: len(self.tokens[slot]) for slot in pieces}
-        spans = {slot: slice(lengths[slot], lengths[slot] + len(piece)) for slot, piece in pieces.items()}
-        by_row = {rows.of_slot[slot]: (self.media[slot], span) for slot, span in spans.items()}
-        return self._feeder(self.arrays, by_row, (rows.slots.size, width))
-
-    def last_of(self, hidden: Array, pieces: Pieces) -> Array:
-        """Selects the hidden state of each piece's last token from the result of `append`, as [rows, 1, embed]."""
-        return select_last_token(
-            hidden, self.rows_for(pieces).filled({slot: max(len(x) - 1, 0) for slot, x in pieces.items()}, 0)
-        )
-
-    def hidden_from(self, starts: Mapping[int, int], width: int) -> Array:
-        """Returns `width` stored hidden states of each slot, from its position in `starts`, as [rows, width, embed]."""
-        rows = self.rows_for(starts)
-        return read_hidden_states(self._cache[1], rows.slots, rows.filled(starts, 0)[:, None] + np.arange(width))
-
-    def routes_of(self, slots: Collection[int]) -> dict[int, np.ndarray]:
-        """Returns each slot's stored expert choices, [tokens, layers, chosen]."""
-        found = np.asarray(self.hidden_from(dict.fromkeys(slots, 0), self.length))
-        rows = self.rows_for(slots).of_slot
-        return {slot: found[rows[slot], : len(self.tokens[slot])].reshape(-1, *self._routes_shape) for slot in slots}
 
     def usable(self, slot: int, length: int) -> int:
         """Returns `length` if the slot can continue from its first `length` tokens, or else 0."""
@@ -182,87 +148,129 @@ class Slots:
         """
         if media or self.media[slot].media:
             self.media[slot] = SlotMedia.of(media, self.length)
+        shard, local = divmod(slot, self.per_shard)
+        self.pages[shard].share(local, source % self.per_shard, length)
         if length and source != slot:
-            self._cache = self._copy(self._cache, self.rows_for([source]).slots, self.rows_for([slot]).slots)
+            self._copy_slot(shard, local, source % self.per_shard)
         self.tokens[slot] = self.tokens[source][:length]
-        self._reached[slot] = self._reached[source]
+        self._reached[slot] = self._reached[source] if length else 0
 
-    def snapshot(self, slots: Collection[int]) -> Snapshot:
-        """Records the slots' lengths and recurrent states, for `roll_back`."""
-        rows = self.rows_for(slots)
-        lengths = {slot: len(self.tokens[slot]) for slot in slots}
-        return Snapshot(rows, lengths, self._states(self._cache, rows.slots) if self.has_state else None)
+    def reserve(self, slot: int, length: int, idle: Iterable[int] = ()) -> bool:
+        """Gives a slot the pages to grow to `length` tokens, and returns whether there were enough.
 
-    def roll_back(self, lengths: Mapping[int, int], since: Snapshot) -> None:
-        """Shortens slots to `lengths`, by at most SLACK. With a recurrent state they go all the way back to `since`."""
-        lengths = {slot: length for slot, length in lengths.items() if length < len(self.tokens[slot])}
-        if self.has_state and lengths:
-            lengths = {slot: since.lengths[slot] for slot in lengths}
-            slots = since.rows.filled({slot: slot % self.per_shard for slot in lengths}, self.per_shard)
-            self._cache = self._restore(self._cache, since.states, slots.reshape(self.shards, -1))
+        While too few are free, it empties the `idle` slots of its shard, in order.
+        """
+        shard, local = divmod(slot, self.per_shard)
+        victims = (other for other in idle if self.shard_of(other) == shard and other != slot)
+        while not self.pages[shard].reserve(local, len(self.tokens[slot]), min(length, self.length)):
+            if (victim := next(victims, None)) is None:
+                return False
+            self.start(victim, victim, 0)
+        return True
+
+    def append(self, pieces: Pieces, hidden_at: HiddenAt | None = None) -> Appended:
+        """Appends each piece to its slot. An MTP layer gets the hidden state before each token from `hidden_at`."""
+        layout = self.model.build.layout
+        starts = {slot: len(self.tokens[slot]) for slot in pieces}
+        for slot, piece in pieces.items():
+            has_pages = self.reserve(slot, starts[slot] + len(piece))
+            assert has_pages, "The caller must reserve pages first if they can run out."
+        self._make_copies()
+        tables = [each.tables for each in self.pages]
+        tokens, firsts, arrays = arrange(pieces, starts, tables, self.has_rows, layout.platform)
+        index = CacheIndex(**arrays, layout=layout, kernel=self._kernel)
+        hidden = media = None
+        if hidden_at:
+            places = [(next(iter(pieces)), 0)] * tokens.size
+            for slot, first in firsts.items():
+                places[first : first + len(pieces[slot])] = [(slot, starts[slot] + n) for n in range(len(pieces[slot]))]
+            hidden = hidden_at(places)
+        if self._feeder:
+            spans = {slot: slice(start, start + len(pieces[slot])) for slot, start in starts.items()}
+            by_first = {firsts[slot]: (self.media[slot], span) for slot, span in spans.items()}
+            media = self._feeder(self.arrays, by_first, tokens.shape)
+        inputs = CallInputs._make([tokens, index, self.newest, hidden, media or {}])
+        hidden, self._track = self._forward(self.caches, self._track, inputs)
+        for slot, piece in pieces.items():
+            self.tokens[slot] += piece
+            self._reached[slot] = max(self._reached[slot], len(self.tokens[slot]))
+        return Appended(hidden, firsts)
+
+    def snapshot(self, slots: Collection[int]) -> dict[int, int]:
+        """Saves the slots' recurrent states for `roll_back`, and returns their lengths."""
+        for shard, local in (divmod(slot, self.per_shard) for slot in slots if self.has_state):
+            self._copy_slot(shard, self.per_shard + local, local)
+        return {slot: len(self.tokens[slot]) for slot in slots}
+
+    def roll_back(self, lengths: Mapping[int, int], snapshot: Mapping[int, int]) -> None:
+        """Shortens slots to `lengths`, by at most ROLLBACK_TOKENS. A recurrent state goes back to its `snapshot`."""
         for slot, length in lengths.items():
+            if self.has_state and length < len(self.tokens[slot]):
+                shard, local = divmod(slot, self.per_shard)
+                self._copy_slot(shard, local, self.per_shard + local)
+                del self.tokens[slot][snapshot[slot] :]
             del self.tokens[slot][length:]
 
+    def tracked(self, places: Sequence[tuple[int, int]]) -> Array:
+        """Returns what the track stores for each pair of a slot and a position, as [places, width]."""
+        slots, positions = np.reshape(places, (-1, 2)).T
+        shards, local = divmod(slots, self.per_shard)
+        entries, offsets = divmod(positions, self.size.page_size)
+        tables = np.stack([each.tables for each in self.pages])
+        self._make_copies()
+        return self._read_track(self._track, shards * self.size.pages + tables[shards, local, entries], offsets)
 
-def prefill_or_decode(
-    model: Decoder,
-    stack: Stack,
-    keeps_routes: bool,
-    cache: Any,
-    arrays: Arrays,
-    slots: Array,
-    tokens: Array,
-    starts: Array,
-    inputs: Any,
-    media: dict[str, Any],
-) -> tuple[Any, Array]:
-    """Runs the model on `tokens` [rows, width], in which -1 is padding. Returns the new cache and the hidden states.
+    def routes_of(self, slot: int, length: int) -> np.ndarray:
+        """Returns the expert choices of a slot's first `length` tokens, [length, layers, chosen]."""
+        found = self.tracked([(slot, position) for position in range(self.length)])
+        return np.asarray(found)[:length].reshape(-1, *self._routes_shape)
 
-    A reused slot's old keys need no clearing, because each is overwritten before the causal mask reaches it.
-    """
+    def _copy_slot(self, shard: int, target: int, source: int) -> None:
+        copies = self._slot_copies[shard]
+        copies[target] = copies.get(source, source)
 
-    def taken(cache: Any, empty: Any) -> Any:
-        def state(kept: Array, empty: Array) -> Array:
-            return jnp.where(jnp.expand_dims(starts > 0, range(1, kept.ndim)), kept, empty)
+    def _make_copies(self) -> None:
+        """Copies the pages and the slots' own arrays that have been asked for since the last call."""
+        page_moves = _as_moves([tables.take_copies() for tables in self.pages])
+        slot_moves = _as_moves(self._slot_copies)
+        self._slot_copies = [{} for _ in range(self.shards)]
+        if page_moves is None and slot_moves is None:
+            return
 
-        return map_parts(lambda kept, _: kept, state, take_rows(cache, slots), empty)
+        def copied(cache: Any, layers: int) -> Any:
+            def array(x: Array, is_by_slot: bool = True) -> Array:
+                moves, units = (slot_moves, self.size.slots) if is_by_slot else (page_moves, self.size.pages)
+                return x if moves is None or not x.size else copy_units(x, moves, x.sharding, layers, units)
 
-    caches, hidden = cache
-    bound = bind(model, arrays)
-    positions = starts[:, None] + jnp.arange(tokens.shape[1])
-    ctx = Context(jnp.maximum(tokens, 0), positions, jnp.int32(tokens >= 0), reports_routes=keeps_routes, **media)
-    rows = stack.map_caches(taken, caches, stack.empty_cache(len(tokens), 1))
-    output = bound(ctx, rows) if inputs is None else bound.predict_further(0, inputs, ctx, rows)
-    if hidden is not None:
-        new = stack.routes_in(output.reports, tokens.shape) if keeps_routes else output.hidden
-        new = new.reshape(*tokens.shape, 1, -1)
-        hidden = put_rows(hidden, take_rows(hidden, slots).appended(new, new[..., :0], ctx.real_positions), slots)
-    return (stack.map_caches(partial(put_rows, slots=slots), caches, output.caches), hidden), output.hidden
+            return map_parts(lambda x: jax.tree.map(partial(array, is_by_slot=x.own_pages > 0), x), array, cache)
 
-
-@jax.jit
-def select_last_token(hidden: Array, indices: Array) -> Array:
-    """Returns `hidden[row, indices[row]]` for each row, as [rows, 1, embed]."""
-    return jnp.take_along_axis(hidden, indices[:, None, None], 1)
+        self.caches = {name: copied(cache, self._layers[name]) for name, cache in self.caches.items()}
+        self._track = copied(self._track, 1)
 
 
-@jax.jit
-def read_hidden_states(hidden: KeyValueCache, slots: Array, positions: Array) -> Array:
-    """Returns the stored hidden states at `positions` [rows, count]."""
-    return take_rows(hidden, slots).keys_at(positions)[:, :, 0]
+def _zeros(struct: jax.ShapeDtypeStruct) -> Array:
+    return jnp.zeros(struct.shape, struct.dtype, device=struct.sharding)
 
 
-def copy_cached_prefix(stack: Stack, cache: Any, sources: Array, targets: Array) -> Any:
-    """Copies the slots `sources` to the slots `targets`."""
-    copy = partial(copy_rows, sources=sources, targets=targets)
-    return stack.map_caches(copy, cache[0]), copy(cache[1])
+def _as_moves(copies: Sequence[Mapping[int, int]]) -> np.ndarray | None:
+    """Returns each shard's copies as [shards, count, (target, source)], padded with -1, or None if there are none."""
+    if not any(copies):
+        return None
+    count = next_power(max(map(len, copies)), 4)
+    return np.array([[*each.items(), *[(-1, -1)] * (count - len(each))] for each in copies], np.int32)
 
 
-def snapshot_recurrent_state(stack: Stack, cache: Any, slots: Array) -> Caches:
-    """Returns the slots' recurrent states, without their keys and values."""
-    return stack.map_caches(lambda each: map_parts(lambda _: None, lambda x: x, take_rows(each, slots)), cache[0])
+def _working_kernel(model: Decoder, stack: Stack, page_size: int) -> str:
+    """Returns the kernel of paged attention that passes its start-up check at the model's sizes."""
+    layout = model.build.layout
+    cases = set()
+    for shape in (getattr(layer, "attention", None) for layer in stack.shapes):
+        if isinstance(shape, AttentionShape):
+            ways = layout.plan.size(layout.mesh_axes("kv_heads", shape.kv_heads))
+            cases.add((shape.heads // ways, shape.kv_heads // ways, shape.head_dim, shape.window, page_size))
+    return name_in_use(with_working_kernels(model.build, {_KERNEL_KEY: cases}), _KERNEL_KEY)
 
 
-def restore_recurrent_state(stack: Stack, cache: Any, states: Caches, slots: Array) -> Any:
-    """Writes a snapshot's recurrent states back into the slots."""
-    return stack.map_caches(partial(put_rows, slots=slots), cache[0], states), cache[1]
+def read_track(track: KeyValueCache, pages: Array, offsets: Array) -> Array:
+    """Returns the track's entries at these offsets of these pages."""
+    return track.pages.entries[pages, offsets, 0]

@@ -10,6 +10,7 @@ from flax import nnx
 from jax import Array
 
 from maxdeck.engine.config.schema import CustomRematConfig, KernelConfig, LayerLossConfig, ParallelConfig
+from maxdeck.engine.layers.cache import CacheIndex
 from maxdeck.engine.parallel.mesh import Layout
 from maxdeck.engine.parallel.statistics import PEAK
 
@@ -107,6 +108,7 @@ class MediaEmbeddings(NamedTuple):
         return jnp.where(index + 1 < len(self.vectors), self.vectors.at[index + 1].get(mode="clip"), 0)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Context:
     """Holds the inputs that every layer may read, and collects the statistics and losses that layers report.
@@ -123,11 +125,14 @@ class Context:
     own: Array | None = None  # This layer's slice of the per-layer inputs.
     shown: dict[str, Array] | None = None  # If set, it collects the activations that layers `show`.
     routes: Array | None = None  # Expert choices to replay: [batch, length, layers, chosen], or one layer's slice.
-    reports_routes: bool = False  # If true, routers record their choices in `reports`, under ROUTES.
-    has_noisy_half: bool = False  # For block diffusion: each row is followed by a copy in which tokens are masked.
+    # If true, routers record their choices in `reports`, under ROUTES.
+    reports_routes: bool = field(default=False, metadata={"static": True})
+    # For block diffusion: each row is followed by a copy in which tokens are masked.
+    has_noisy_half: bool = field(default=False, metadata={"static": True})
     coordinates: Array | None = None  # [batch, length, axes]: the positions for multi-axis RoPE.
     ahead: Array | None = None  # How many later tokens each token attends to, in the bidirectional layers.
     inserted: MediaEmbeddings | None = None
+    cache_index: CacheIndex | None = None  # In decoding, it says where the tokens are in the caches.
 
     @property
     def real_positions(self) -> Array:

@@ -90,9 +90,9 @@ class Block(nnx.Module):
         with jax.named_scope("residual"):
             return y if self.branch_scale == 1 else y * self.branch_scale
 
-    def empty_cache(self, slots: int, length: int) -> Any:
-        """Returns the attention's empty decoding cache, for `slots` sequences of up to `length` tokens."""
-        return self.attention.empty_cache(slots, length)
+    def cache_spec(self) -> Any:
+        """Describes what the attention keeps for decoding. See `layers.cache`."""
+        return self.attention.cache_spec()
 
 
 def _residual_connection(x: Array, streams: Any) -> tuple[Array, Merge]:

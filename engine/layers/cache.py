@@ -1,158 +1,218 @@
 """Defines the caches that layers keep for decoding.
 
-Every array has a leading axis of KV-cache slots, one per sequence. A call of the model works on some of those slots.
+A layer's `cache_spec()` is any pytree of `KeyValueSpec` and `jax.ShapeDtypeStruct`. The layer is then called with the
+same pytree, of `KeyValueCache` and arrays. Such an array is recurrent state: it has a row for each row of the call,
+starts as zeros, and is replaced by the one that the layer returns.
+
+The first axis of every stored array runs over batch shards, then stacked layers, then pages or slots. Each shard reads
+and writes only its own part, in place.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
-# A sliding window's ring buffer holds this many extra tokens, so that as many draft tokens can be rolled back.
-ROLLBACK_TOKENS = 16
+from maxdeck.engine.parallel.mesh import Layout, as_spec
+from maxdeck.kernels.paged_attention import Pages, Queries
+
+ROLLBACK_TOKENS = 16  # A ring buffer holds this many extra tokens, so that as many draft tokens can be rolled back.
+_STATIC = {"static": True}
+_NOWHERE = jnp.iinfo(jnp.int32).max  # A write to this index is dropped.
 
 
-def _by_shard(function: Callable[..., Array], slots: Array, *arrays: Array) -> Array:
-    """Applies `function` to each shard's slots, so that no device needs another device's cache.
+@dataclass(frozen=True)
+class KeyValueSpec:
+    """Describes the keys and values that a layer stores for each token."""
 
-    `slots` is [shards, rows per shard], and counts from the first slot of each shard.
+    kv_heads: int
+    dim: int
+    dtype: str
+    has_values: bool = True  # If false, the keys also serve as the values.
+    window: int | None = None  # The layer never looks further back than this.
+    stride: int = 1  # The layer stores one entry for this many tokens, and its positions count entries.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class CacheIndex:
+    """Says where the tokens of one call are in the cache. `Queries` describes the fields of the same names.
+
+    A model with recurrent state has one span in each row. Any other has one row in each shard.
     """
-    # With a reshape around it, XLA's CPU back end would do an update twice, each time in a copy of the cache.
-    if len(slots) == 1:
-        return function(slots[0], *arrays)
-    result = jax.vmap(function)(slots, *(x.reshape(len(slots), len(x) // len(slots), *x.shape[1:]) for x in arrays))
-    return result.reshape(len(slots) * result.shape[1], *result.shape[2:])
+
+    positions: Array  # [rows, width], with -1 for padding.
+    token_spans: Array  # [rows, width]. Spans are numbered within their shard.
+    slots: Array  # [shards * spans]: each span's slot within its shard.
+    tables: Array  # [shards * spans, pages]
+    spans: Array
+    singles: Array
+    blocks: Array
+    layout: Layout = field(metadata=_STATIC)
+    kernel: str = field(metadata=_STATIC)  # The implementation of paged attention.
+
+    def per_shard(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """Wraps `function(index, *arrays)` to run on each shard, and returns it as a function of the arrays."""
+        return partial(self.layout.per_shard(function, (self.spec(), *in_specs), out_specs), self)
+
+    def spec(self, *inner: tuple[str, ...]) -> PartitionSpec:
+        """Returns the spec of an array that is split by batch shard, and then by these mesh axes."""
+        return as_spec([self.layout.plan.in_use["batch"], *inner])
 
 
-class KeyValueCache(NamedTuple):
-    """Holds keys and values in a ring buffer, in which position p is at index p modulo the capacity.
+class CachedRows(NamedTuple):
+    """Holds a copy of each row's keys and values."""
 
-    A sliding-window layer therefore needs a capacity of only about its window.
+    keys: Array  # [rows, kv_heads, capacity, dim]
+    values: Array
+    positions: Array  # [rows, capacity]. An entry is stale if its position is negative, or beyond the row's newest.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class KeyValueCache:
+    """Holds a layer's keys and values in pages, which the page tables hand out to sequences.
+
+    With `own_pages`, each slot has that many pages to itself instead. If `is_ring`, new positions overwrite old ones in
+    them, which is all that a sliding window needs.
     """
 
-    keys: Array  # [slots, kv_heads, capacity, dim]
-    values: Array  # Its dim is 0 if the keys also serve as the values.
-    positions: Array  # [slots, capacity]; -1 where nothing is stored. Masks come from these, not from indices.
-    scales: Array | None = None  # [slots, kv_heads, capacity, 2], if the keys and values are in int8.
-    # The slots of this call's rows, if the arrays hold other slots too. The arrays are too large to copy rows out of.
-    slots: Array | None = None
+    pages: Pages
+    own_pages: int = field(default=0, metadata=_STATIC)
+    is_ring: bool = field(default=False, metadata=_STATIC)
+    layers: int = field(default=1, metadata=_STATIC)  # The number of stacked layers that it serves.
+    index: CacheIndex | None = None  # This and `layer` are set during a call.
+    layer: Array | None = None
 
-    @staticmethod
-    def empty(
-        slots: int, kv_heads: int, capacity: int, dim: int, dtype: str, value_dim: int | None = None
-    ) -> "KeyValueCache":
-        """Returns an empty cache. `value_dim` is `dim` by default."""
-        keys, values = (
-            jnp.zeros((slots, kv_heads, capacity, n), dtype) for n in (dim, dim if value_dim is None else value_dim)
-        )
-        return KeyValueCache(keys, values, jnp.full((slots, capacity), -1, jnp.int32))
-
-    @property
-    def capacity(self) -> int:
-        """Returns the number of tokens that a slot can hold."""
-        return self.positions.shape[-1]
-
-    def in_int8(self) -> "KeyValueCache":
-        """Converts an empty KV cache to int8."""
-        scales = jnp.zeros_like(self.keys[..., :2])
-        return self._replace(keys=self.keys.astype(jnp.int8), values=self.values.astype(jnp.int8), scales=scales)
-
-    def with_new(
-        self, keys: Array, values: Array, positions: Array, window: int | None
-    ) -> tuple["KeyValueCache", "KeyValueCache"]:
-        """Appends new tokens. Returns the cache that they attend to, and the cache to keep for the next call."""
-        updated = self.appended(keys, values, positions)
-        # In a ring buffer, late tokens may overwrite keys that early tokens of the same call still need.
-        # A cache that is smaller than its window holds the whole context, and never wraps around.
-        overwrites = window and window <= self.capacity < window + keys.shape[1] - 1
-        return self.followed_by(keys, values, positions) if overwrites else updated, updated
-
-    def appended(self, keys: Array, values: Array, positions: Array) -> "KeyValueCache":
+    def appended(self, keys: Array, values: Array | None, positions: Array) -> "KeyValueCache":
         """Stores keys and values [rows, new, kv_heads, dim]. A position of -1 is padding, and changes nothing."""
-        is_kept = (positions >= 0) & (positions > positions.max(-1, keepdims=True) - self.capacity)
-        index = jnp.where(is_kept, positions % self.capacity, self.capacity)
 
-        def stored(old: Array, new: Array) -> Array:
-            def on_shard(slots: Array, old: Array, new: Array, index: Array) -> Array:
-                # Keys, values and scales have an axis of heads before the capacity. Positions do not.
-                where = (slots[:, None], slice(None), index) if old.ndim > 2 else (slots[:, None], index)
-                return old.at[where].set(new, mode="drop")
+        def on_shard(index: CacheIndex, pages: Pages, layer: Array, new: Array, positions: Array) -> Pages:
+            spans = index.token_spans[:, : positions.shape[1]]
+            ids = self._tables(index, pages, layer).at[spans, positions // pages.size].get(mode="clip")
+            where = jnp.where(positions >= 0, ids, _NOWHERE), positions % pages.size
+            scales = pages.scales
+            if scales is not None:
+                new, new_scales = _quantized(new)
+                scales = scales.at[where].set(new_scales, mode="drop")
+            return replace(pages, entries=pages.entries.at[where].set(new, mode="drop"), scales=scales)
 
-            return _by_shard(on_shard, self._slots, old, new, index)
+        new = keys if values is None else jax.lax.collapse(jnp.stack([keys, values], 3), 2, 4)
+        by_head = self._index.spec((), self._head_axes)
+        write = self._index.per_shard(on_shard, (by_head, as_spec([]), by_head, self._index.spec()), by_head)
+        return replace(self, pages=write(self.pages, self.layer, new, positions))
 
-        scales = None
-        if self.scales is not None:
-            keys, key_scales = _quantized(keys)
-            values, value_scales = _quantized(values)
-            scales = stored(self.scales, jnp.concatenate([key_scales, value_scales], -1))
-        arrays = stored(self.keys, keys), stored(self.values, values), stored(self.positions, positions)
-        return KeyValueCache(*arrays, scales, self.slots)
+    def rows(self) -> CachedRows:
+        """Returns a copy of all that each row has stored. It is for models with recurrent state, such as an indexer."""
 
-    def rows(self, start: Array | int = 0, size: int | None = None) -> "KeyValueCache":
-        """Returns a dequantized cache of only this call's rows: all of each, or `size` entries from `start`."""
+        def on_shard(index: CacheIndex, pages: Pages, layer: Array) -> CachedRows:
+            keys, values = pages.read(self._tables(index, pages, layer)[:, : self.own_pages or None])
+            capacity = keys.shape[2]
+            positions = jnp.broadcast_to(jnp.arange(capacity), (len(keys), capacity))
+            if self.is_ring:
+                newest = index.positions.max(1, keepdims=True)
+                positions = newest - (newest - positions) % capacity
+            return CachedRows(keys, values, positions)
 
-        def cut(x: Array) -> Array:
-            def on_shard(slots: Array, x: Array) -> Array:
-                heads = x.shape[1:-2]
-                dim = x.shape[3:]
-                corner = (*[0] * len(heads), start, *[0] * len(dim))
-                shape = (1, *heads, size or self.capacity, *dim)
-                return jax.vmap(lambda slot: jax.lax.dynamic_slice(x, (slot, *corner), shape)[0])(slots)
+        spec = self._index.spec
+        by_head = spec(self._head_axes)
+        out_specs = CachedRows(by_head, by_head, spec())
+        read = self._index.per_shard(on_shard, (spec((), self._head_axes), as_spec([])), out_specs)
+        return read(self.pages, self.layer)
 
-            return x if self.slots is None and size is None else _by_shard(on_shard, self._slots, x)
+    def attended(
+        self, kernel: Callable[..., Array], q: Array, earliest: Array, latest: Array, sinks: Array | None
+    ) -> Array:
+        """Calls a paged attention kernel on each shard, for q [rows, width, heads, dim]."""
 
-        keys = cut(self.keys)
-        values = cut(self.values)
-        if self.scales is not None:
-            scales = cut(self.scales)
-            keys = keys * scales[..., :1]
-            values = values * scales[..., 1:]
-        return KeyValueCache(keys, values if values.size else keys, cut(self.positions))
+        def on_shard(index: CacheIndex, pages: Pages, layer: Array, q: Array, visible: Any, sinks: Any) -> Array:
+            by_token = (x.ravel() for x in (index.token_spans, *visible))
+            queries = Queries(self._tables(index, pages, layer), *by_token, index.spans, index.singles, index.blocks)  # type: ignore[call-arg]
+            return kernel(q.reshape(-1, *q.shape[2:]), pages, queries, sinks).reshape(q.shape)
 
-    def keys_at(self, positions: Array) -> Array:
-        """Returns the keys at `positions` [rows, count], as [rows, count, kv_heads, dim]."""
-
-        def on_shard(slots: Array, keys: Array, index: Array) -> Array:
-            return keys.at[slots[:, None], :, index].get(mode="clip")
-
-        return _by_shard(on_shard, self._slots, self.keys, positions % self.capacity)
-
-    def followed_by(self, keys: Array, values: Array, positions: Array) -> "KeyValueCache":
-        """Returns the old entries concatenated with the new ones, with nothing overwritten."""
-        old = self.rows()
-        values = values if values.size else keys
-        # Entries at or after the first new position were rolled back.
-        earlier_positions = jnp.where(old.positions < positions[:, :1], old.positions, -1)
-        return KeyValueCache(
-            jnp.concatenate([old.keys, keys.swapaxes(1, 2)], 2),
-            jnp.concatenate([old.values, values.swapaxes(1, 2)], 2),
-            jnp.concatenate([earlier_positions, positions], 1),
-        )
+        spec = self._index.spec
+        is_shared = self.pages.kv_heads == 1  # Every device then has the one head of keys.
+        query_axes = self._index.layout.mesh_axes("heads", q.shape[2]) if is_shared else self._head_axes
+        specs = spec((), self._head_axes), as_spec([]), spec((), query_axes), spec(), as_spec([query_axes])
+        attend = self._index.per_shard(on_shard, specs, spec((), query_axes))
+        return attend(self.pages, self.layer, q, (earliest, latest), sinks)
 
     @property
-    def _slots(self) -> Array:
-        return jnp.zeros((len(self.positions), 1), jnp.int32) if self.slots is None else self.slots
+    def _index(self) -> CacheIndex:
+        assert self.index is not None
+        return self.index
+
+    @property
+    def _head_axes(self) -> tuple[str, ...]:
+        return self._index.layout.mesh_axes("kv_heads", self.pages.kv_heads)
+
+    def _tables(self, index: CacheIndex, pages: Pages, layer: Array) -> Array:
+        """Returns this layer's page table for each span of a shard."""
+        tables = index.tables
+        if self.own_pages:
+            tables = index.slots[:, None] * self.own_pages + jnp.arange(tables.shape[1]) % self.own_pages
+        return tables if self.layers == 1 else tables + layer * (len(pages.entries) // self.layers)
 
 
 def _quantized(x: Array) -> tuple[Array, Array]:
     """Quantizes to int8, with one scale per head and token. Returns the values and the scales."""
-    scale = jnp.abs(x).max(-1, keepdims=True, initial=1e-20) / 127
-    return jnp.clip(jnp.round(x.astype(jnp.float32) / scale), -127, 127).astype(jnp.int8), scale
+    scale = jnp.abs(x).max(-1, initial=1e-20) / 127
+    return jnp.clip(jnp.round(x.astype(jnp.float32) / scale[..., None]), -127, 127).astype(jnp.int8), scale
 
 
-def window_capacity(length: int, window: int | None) -> int:
-    """Returns the capacity that a layer with this sliding window needs for `length` tokens."""
-    return min(length, window + ROLLBACK_TOKENS) if window else length
+@dataclass(frozen=True)
+class CacheSize:
+    """Says how much a cache holds on each batch shard."""
+
+    slots: int
+    length: int  # The most tokens of one sequence.
+    pages: int
+    page_size: int
+    longest_span: int  # The most tokens that one call appends to a sequence.
+    in_int8: bool = False
+
+    def stored(self, spec: Any, layout: Layout, layers: int = 1) -> Any:
+        """Returns the abstract arrays that hold a `cache_spec()` for so many stacked layers."""
+
+        def struct(units: int, shape: tuple[int, ...], dtype: Any, *axes: tuple[str, ...]) -> Any:
+            sharding = jax.NamedSharding(layout.mesh, as_spec([layout.plan.in_use["batch"], *axes]))
+            return jax.ShapeDtypeStruct((layout.ways("batch") * layers * units, *shape), dtype, sharding=sharding)
+
+        def part(each: Any) -> Any:
+            if not isinstance(each, KeyValueSpec):
+                return struct(self.slots, each.shape, each.dtype, *_state_axes(layout, each.shape))
+            own_pages = self._own_pages(each)
+            count = self.slots * own_pages if own_pages else self.pages
+            shape = self.page_size, each.kv_heads * (1 + each.has_values)
+            axes = (), layout.mesh_axes("kv_heads", each.kv_heads)
+            entries = struct(count, (*shape, each.dim), "int8" if self.in_int8 else each.dtype, *axes)
+            scales = struct(count, shape, each.dtype, *axes) if self.in_int8 else None
+            is_ring = bool(own_pages and each.window)
+            return KeyValueCache(Pages(entries, scales, each.has_values), own_pages, is_ring, layers)
+
+        return jax.tree.map(part, spec)
+
+    def _own_pages(self, spec: KeyValueSpec) -> int:
+        """Returns the pages that each slot has to itself, or 0 for a layer that uses the page tables."""
+        if spec.stride > 1:
+            return -(-self.length // (spec.stride * self.page_size))
+        # A call stores all its keys before it attends, and its first token still needs a whole window.
+        ring = -(-((spec.window or self.length) + self.longest_span + ROLLBACK_TOKENS) // self.page_size)
+        return ring if ring * self.page_size < self.length else 0
+
+
+def _state_axes(layout: Layout, shape: tuple[int, ...]) -> list[tuple[str, ...]]:
+    """Returns the mesh axes that split one slot's state. A state of three axes is split by its first, the heads."""
+    return [layout.mesh_axes("kv_heads", shape[0])] if len(shape) == 3 else []
 
 
 def map_parts(on_kv_cache: Callable[..., Any], on_state: Callable[..., Any], *caches: Any) -> Any:
-    """Maps `on_kv_cache` over the KeyValueCaches in `caches`, and `on_state` over the other arrays.
-
-    A layer's cache is any pytree of those two. The other arrays are recurrent state, which new tokens replace.
-    """
+    """Maps `on_kv_cache` over the KeyValueCaches in `caches`, and `on_state` over the other arrays."""
 
     def is_kv_cache(part: Any) -> bool:
         return isinstance(part, KeyValueCache)
@@ -160,31 +220,49 @@ def map_parts(on_kv_cache: Callable[..., Any], on_state: Callable[..., Any], *ca
     return jax.tree.map(lambda *x: (on_kv_cache if is_kv_cache(x[0]) else on_state)(*x), *caches, is_leaf=is_kv_cache)
 
 
-def _take(array: Array, slots: Array) -> Array:
-    return _by_shard(lambda slots, array: array.at[slots].get(mode="clip"), slots, array)
+def opened(stored: Any, index: CacheIndex, layer: Array, layers: int) -> Any:
+    """Returns the cache that one of `layers` stacked layers is called with."""
+
+    def take(index: CacheIndex, state: Array, layer: Array) -> Array:
+        rows = state.at[index.slots + layer * (len(state) // layers)].get(mode="clip")
+        return jnp.where(jnp.expand_dims(index.positions[:, 0] > 0, range(1, rows.ndim)), rows, 0)
+
+    def on_state(state: Array) -> Array:
+        spec = index.spec(*_state_axes(index.layout, state.shape[1:]))
+        return index.per_shard(take, (spec, as_spec([])), spec)(state, layer)
+
+    return map_parts(lambda part: replace(part, index=index, layer=layer), on_state, stored)
 
 
-def _put(array: Array, rows: Array, slots: Array) -> Array:
-    return _by_shard(lambda slots, array, rows: array.at[slots].set(rows, mode="drop"), slots, array, rows)
+def closed(stored: Any, updated: Any, index: CacheIndex, layer: Array, layers: int) -> Any:
+    """Returns the stored cache with what a layer has returned written into it."""
+
+    def put(index: CacheIndex, state: Array, rows: Array, layer: Array) -> Array:
+        where = jnp.where(index.positions[:, 0] >= 0, index.slots + layer * (len(state) // layers), _NOWHERE)
+        return state.at[where].set(rows, mode="drop")
+
+    def on_state(state: Array, rows: Array) -> Array:
+        spec = index.spec(*_state_axes(index.layout, state.shape[1:]))
+        return index.per_shard(put, (spec, spec, as_spec([])), spec)(state, rows, layer) if state.size else state
+
+    return map_parts(lambda old, new: replace(old, pages=new.pages), on_state, stored, updated)
 
 
-def take_rows(cache: Any, slots: Array) -> Any:
-    """Returns the view of `cache` that a layer is called with, for the rows in `slots`.
+@partial(jax.jit, static_argnums=(2, 3, 4), donate_argnums=0)
+def copy_units(array: Array, moves: Array, sharding: jax.NamedSharding, layers: int, units: int) -> Array:
+    """Copies pages or slots within a stored array, which has that many `units` of them for each of its `layers`.
 
-    A row that is all padding names a slot beyond the last of its shard.
+    `moves` is [shards, count, (target, source)], with -1 for padding.
     """
-    return map_parts(lambda part: part._replace(slots=slots), partial(_take, slots=slots), cache)
 
+    def on_shard(array: Array, moves: Array) -> Array:
+        size = len(array) // (layers * units)
+        rows = (jnp.arange(layers)[:, None, None, None] * units + moves[0, :, :, None]) * size + jnp.arange(size)
+        targets = jnp.where(moves[0, :, :1] >= 0, rows[:, :, 0], _NOWHERE)
+        return array.at[targets].set(array.at[rows[:, :, 1]].get(mode="clip"), mode="drop")
 
-def put_rows(cache: Any, rows: Any, slots: Array) -> Any:
-    """Writes the updated `rows` back into `cache`. A KeyValueCache that is None in `rows` stays as it is."""
-
-    def on_kv_cache(old: KeyValueCache, new: KeyValueCache | None) -> KeyValueCache:
-        return old if new is None else new._replace(slots=None)
-
-    return map_parts(on_kv_cache, partial(_put, slots=slots), cache, rows)
-
-
-def copy_rows(cache: Any, sources: Array, targets: Array) -> Any:
-    """Copies the slots `sources` to the slots `targets`, within each shard."""
-    return jax.tree.map(lambda array: _put(array, _take(array, sources), targets), cache)
+    if sharding.mesh.size == 1:
+        return on_shard(array, moves)
+    in_specs = sharding.spec, PartitionSpec(*sharding.spec[:1])
+    copy = jax.shard_map(on_shard, mesh=sharding.mesh, in_specs=in_specs, out_specs=sharding.spec, check_vma=False)
+    return copy(array, moves)

@@ -14,7 +14,7 @@ from maxdeck.engine.config.schema import LayerLossConfig
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher
 from maxdeck.engine.layers.base import Build, Context, Reports
-from maxdeck.engine.layers.cache import map_parts
+from maxdeck.engine.layers.cache import KeyValueSpec
 from maxdeck.engine.layers.head import Embedding, Head
 from maxdeck.engine.layers.mtp import MTP_PREFIX, MtpLayer
 from maxdeck.engine.layers.multimodal.towers import Media, Towers, media_embeddings
@@ -120,14 +120,14 @@ class Decoder(nnx.Module):
         )
 
     def __call__(self, ctx: Context, caches: Caches | None = None) -> DecoderOutput:
-        """Runs the model. With `caches`, each row's tokens continue the sequence in its KV-cache slot."""
+        """Runs the model. With `caches`, the tokens continue the sequences that `ctx.cache_index` names."""
         x, caches, reports = self.layers(*self.before_layers(ctx), caches)
         hidden = self.build.dropout(self.after_layers(x), _with_outer_key(ctx), "final")
         return DecoderOutput(hidden, caches, reports)
 
     def predict_further(self, depth: int, hidden: Array, ctx: Context, caches: Caches | None = None) -> DecoderOutput:
         """Runs the MTP layer at `depth`. `ctx` holds the tokens that `hidden` predicts."""
-        hidden, caches, reports = self.predictors[depth](hidden, self._embedded(ctx.tokens), ctx, caches)
+        hidden, caches, reports = self.predictors[depth](hidden, self.embedded(ctx.tokens), ctx, caches)
         return DecoderOutput(
             hidden, caches, {f"{MTP_PREFIX}{depth}.{label}": layer for label, layer in reports.items()}
         )
@@ -141,12 +141,13 @@ class Decoder(nnx.Module):
             predictor.layers.after_step({"0": reports[f"{MTP_PREFIX}{depth}.0"]})
         return logged
 
-    def _embedded(self, tokens: Array) -> Array:
+    def embedded(self, tokens: Array) -> Array:
+        """Returns the tokens' scaled embeddings."""
         return self.embed(tokens) if self.shape.embed_scale == 1 else self.embed(tokens) * self.shape.embed_scale
 
     def before_layers(self, ctx: Context) -> tuple[Array, Context]:
         """Returns the first layer's input and the context for the layers."""
-        x = self._embedded(ctx.tokens)
+        x = self.embedded(ctx.tokens)
         if ctx.inserted:
             x = jnp.where(ctx.inserted.where[..., None], ctx.inserted.vectors[0], x)
         if self.positions is not None:
@@ -182,8 +183,7 @@ def _has_only_full_attention(block: Any) -> bool:
     attending = getattr(getattr(block, "attention", None), "attending", None)
     if not isinstance(attending, AttentionDispatcher) or attending.window or attending.indexer:
         return False
-    cache = jax.eval_shape(lambda: block.empty_cache(1, 1))
-    return jax.tree.leaves(map_parts(lambda _: "keys", lambda _: "state", cache)) == ["keys"]
+    return [type(part) for part in jax.tree.leaves(block.cache_spec())] == [KeyValueSpec]
 
 
 def hf_ignored_mtp_layer(shape: DecoderShape) -> Ignore:

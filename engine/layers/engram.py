@@ -114,6 +114,7 @@ class Engram(nnx.Module):
         smoothed, history = self.conv(self.conv_norm(gated.reshape(flat)), ctx, history)
         return gated + jax.nn.silu(smoothed).reshape(x.shape), cache and EngramCache(token_history, history)
 
-    def empty_cache(self, slots: int) -> EngramCache:
-        """Returns an empty decoding cache for `slots` sequences."""
-        return EngramCache(jnp.zeros((slots, len(self.shape.multipliers) - 1), jnp.int32), self.conv.empty_cache(slots))
+    def cache_spec(self) -> EngramCache:
+        """Describes the cache for decoding."""
+        tokens = jax.ShapeDtypeStruct((len(self.shape.multipliers) - 1,), jnp.int32)
+        return EngramCache._make([tokens, self.conv.cache_spec()])

@@ -172,10 +172,12 @@ class GatedDeltaNet(nnx.Module):
         state = jnp.zeros((slots, self.shape.value_heads, self.shape.key_dim, self.shape.value_dim))
         return self.build.layout.constrain(state, "batch", "heads", None, None)
 
-    def empty_cache(self, slots: int, length: int) -> DeltaCache:
-        """Returns an empty decoding cache, whose size does not depend on `length`."""
-        histories = tuple(conv.empty_cache(slots) for conv in (self.q_conv, self.k_conv, self.v_conv))
-        return DeltaCache(histories, self.empty_state(slots))
+    def cache_spec(self) -> DeltaCache:
+        """Describes the cache for decoding, whose size does not depend on the length."""
+        shape = self.shape
+        histories = tuple(conv.cache_spec() for conv in (self.q_conv, self.k_conv, self.v_conv))
+        state = jax.ShapeDtypeStruct((shape.value_heads, shape.key_dim, shape.value_dim), jnp.float32)
+        return DeltaCache._make([histories, state])
 
     def cost(self) -> Cost:
         """Returns the per-token cost of three products with the state: a read by k, a write, and a read by q."""

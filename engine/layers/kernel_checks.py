@@ -137,6 +137,8 @@ def _relative_error(trial: Trial, platform: str) -> float:
 
     def results(kernel: Any, inputs: Any) -> list[np.ndarray]:
         def value_and_gradients(*inputs: Array) -> tuple[Array, ...]:
+            if not trial.has_gradients:
+                return (kernel(*inputs),)
             value, pull_back = jax.vjp(kernel, *inputs)
             cotangent = jax.random.randint(jax.random.key(0), value.shape, -4, 5)
             return value, *pull_back(cotangent.astype(value.dtype))

@@ -27,6 +27,14 @@ from maxdeck.kernels.flash_attention import xla_attention
 from maxdeck.kernels.grouped_matmul import GroupedKernel, TiledMatmul
 from maxdeck.kernels.grouped_matmul_tpu import Megablox, TpuLimits
 from maxdeck.kernels.low_precision import low_precision_matmul
+from maxdeck.kernels.paged_attention import (
+    ACCELERATOR_SIZES,
+    CPU_SIZES,
+    Pages,
+    Queries,
+    blockwise_paged_attention,
+    reference_paged_attention,
+)
 
 Kernel = Callable[..., Array]
 _NEWER_TPUS = ("v6e", "7x")  # By default a kernel gets 32 MiB of VMEM instead of 16. The matrix unit is 256 wide.
@@ -80,6 +88,10 @@ def _megablox_lacks(build: Build) -> str | None:
 
 def _ragged_lacks(build: Build) -> str | None:
     return "a TPU or a GPU" if build.layout.platform == "cpu" else None
+
+
+def _triton_lacks(build: Build) -> str | None:
+    return "a GPU" if _is_on_tpu(build) else None
 
 
 def _streams_lack(build: Build) -> str | None:
@@ -136,6 +148,17 @@ OPERATIONS = {  # By their config keys.
         (
             _PALLAS,
             Implementation("chunked", lambda build: build.attention != "reference", is_plain=True),
+            Implementation("reference", is_plain=True),
+        ),
+    ),
+    "paged_attention_kernel": Operation(
+        "paged attention",
+        (
+            Implementation("ragged", _has_splash),
+            Implementation(
+                "triton", lambda build: build.layout.platform == "gpu" and build.attention != "reference", _triton_lacks
+            ),
+            Implementation("xla", lambda build: build.attention != "reference", is_plain=True),
             Implementation("reference", is_plain=True),
         ),
     ),
@@ -199,6 +222,30 @@ def ring_attention_kernel(build: Build) -> Kernel | None:
     """Returns the fused kernel for ring attention without a window, or None if there is none."""
     is_fused = name_in_use(build, "ring_attention_kernel") == "splash"
     return _splash_kernel("splash_ring_attention", build) if is_fused else None
+
+
+def paged_attention_kernel(build: Build, name: str, window: int | None = None, is_causal: bool = True) -> Kernel:
+    """Returns the kernel `name` for attention over a paged cache. It leaves the arrays that it does not support to XLA.
+
+    `is_causal` means that each token attends to itself and to the tokens before it, as far as the sliding `window`.
+    """
+    platform = build.layout.platform
+
+    def attend(q: Array, pages: Pages, queries: Queries, sinks: Array | None, **options: Any) -> Array:
+        kernel: Kernel = partial(blockwise_paged_attention, sizes=CPU_SIZES if platform == "cpu" else ACCELERATOR_SIZES)
+        if name == "ragged" and is_causal:
+            from maxdeck.kernels import paged_attention_tpu as tpu  # Pallas is slow to import.
+
+            if tpu.is_supported(q, pages, sinks):
+                kernel = partial(tpu.ragged_paged_attention, window=window, interpret=platform != "tpu")
+        elif name == "triton":
+            from maxdeck.kernels import paged_attention_gpu as gpu
+
+            if gpu.is_supported(q, pages, sinks):
+                kernel = partial(gpu.triton_paged_attention, interpret=platform != "gpu")
+        return kernel(q, pages, queries, sinks, **options)
+
+    return reference_paged_attention if name == "reference" else attend
 
 
 def grouped_kernel(build: Build, projection: str = "wi") -> GroupedKernel:

@@ -21,6 +21,7 @@ from maxdeck.kernels import hyper_connections
 from maxdeck.kernels.delta_rule import chunked_delta_rule
 from maxdeck.kernels.flash_attention import xla_attention
 from maxdeck.kernels.grouped_matmul import grouped_product, reference_matmul
+from maxdeck.kernels.paged_attention import Pages, Queries, blockwise_paged_attention, query_tiles
 
 _AXES = ("shards",)
 
@@ -31,6 +32,7 @@ class Trial(NamedTuple):
     fast: Callable[..., Array]
     reference: Callable[..., Array]
     inputs: Sequence[np.ndarray]
+    has_gradients: bool = True
 
 
 def is_attached(build: Build) -> bool:
@@ -89,6 +91,31 @@ def _ring_attention(build: Build, head_dim: int, value_dim: int) -> Iterator[Tri
         yield Trial(fast, partial(xla_attention, **options), inputs)
 
 
+def _paged_attention(
+    build: Build, heads: int, kv_heads: int, dim: int, window: int | None, page_size: int
+) -> Iterator[Trial]:
+    """Yields a trial with a prompt's first tokens, its later ones, two single tokens and padding."""
+    spans = [(0, 37), (37, 1), (38, 70), (108, 1)]
+    positions = np.full(128, -1, np.int32)
+    token_spans = np.zeros(128, np.int32)
+    for span, ((start, count), first) in enumerate(zip(spans, (0, 600, 530, 3), strict=True)):
+        positions[start : start + count] = first + np.arange(count)
+        token_spans[start : start + count] = span
+    count = -(-640 // page_size)
+    tables = np.random.default_rng(0).permutation(len(spans) * count).reshape(-1, count)
+    window = window and min(window, 200)
+    earliest = np.maximum(positions - (window or 640) + 1, 0)
+    arrays = tables, token_spans, earliest, positions, *query_tiles(spans, positions, len(spans))
+    queries = Queries._make(jnp.asarray(x, jnp.int32) for x in arrays)
+
+    def called(kernel: Callable[..., Array]) -> Callable[..., Array]:
+        return lambda q, entries: kernel(q, Pages(entries), queries, None, scale=3 * dim**-0.5)[:109]
+
+    fast = registry.paged_attention_kernel(build, registry.name_in_use(build, "paged_attention_kernel"), window)
+    inputs = _normal(build.dtype, (128, heads, dim), (tables.size, page_size, 2 * kv_heads, dim))
+    yield Trial(called(fast), called(blockwise_paged_attention), inputs, has_gradients=False)
+
+
 def _experts(build: Build, projection: str, inputs: int, outputs: int) -> Iterator[Trial]:
     """Yields a trial in which one group is empty, and some rows are in none."""
     rows = 256 if build.layout.platform == "cpu" else 8192  # That is more blocks than a GPU has cores.
@@ -144,6 +171,7 @@ def _hyper_connections(build: Build, count: int, width: int) -> Iterator[Trial]:
 TRIALS: dict[str, Callable[..., Iterator[Trial]]] = {  # By the keys of `kernel_registry.OPERATIONS`.
     "attention": _attention,
     "ring_attention_kernel": _ring_attention,
+    "paged_attention_kernel": _paged_attention,
     "expert_kernel": _experts,
     "expert_exchange": _exchange,
     "delta_rule_kernel": _delta_rule,

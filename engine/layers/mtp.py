@@ -37,9 +37,12 @@ class MtpLayer(nnx.Module):
     def __call__(
         self, hidden: Array, embedded: Array, ctx: Context, caches: Caches | None
     ) -> tuple[Array, Caches, dict[str, Reports]]:
-        x = self.join(jnp.concatenate([self.embed_norm(embedded), self.hidden_norm(hidden)], -1))
-        x, caches, reports = self.layers(x, ctx, caches)
+        x, caches, reports = self.layers(self.joined(hidden, embedded), ctx, caches)
         return self.final_norm(x), caches, reports
+
+    def joined(self, hidden: Array, embedded: Array) -> Array:
+        """Returns the block's input."""
+        return self.join(jnp.concatenate([self.embed_norm(embedded), self.hidden_norm(hidden)], -1))
 
 
 def with_mtp_rows(table: Table, layers: int, predictors: int) -> Table:

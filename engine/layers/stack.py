@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import primitives
 
 from maxdeck.engine.layers.base import ROUTES, Build, Context, Reports
-from maxdeck.engine.layers.cache import KeyValueCache, map_parts
+from maxdeck.engine.layers.cache import CacheSize, closed, opened
 from maxdeck.engine.layers.moe.router import Router
 from maxdeck.engine.layers.scopes import scope_name, scope_submodules
 from maxdeck.engine.parallel import pipeline
@@ -164,34 +164,36 @@ class Stack(nnx.Module):
         with_remat = self._with_remat(stage, True) if len(flat) > 1 else stage
         return pipeline.run_pipeline(with_remat, [arrays for arrays, _ in flat], carry, schedule, layout)
 
-    def empty_cache(self, slots: int, length: int, *, in_int8: bool = False) -> Caches:
-        """Returns all the layers' empty caches, sharded by slot, and by head where they have heads."""
-        constrain = self.build.layout.constrain
+    def stored_caches(self, size: CacheSize) -> Caches:
+        """Returns the abstract arrays of all the layers' caches."""
+        layout = self.build.layout
+        return {label(layers): size.stored(block.cache_spec(), layout, len(layers)) for layers, block in self.blocks()}
 
-        def shard_kv_cache(part: KeyValueCache) -> KeyValueCache:
-            return jax.tree.map(sharded, part.in_int8() if in_int8 else part)
+    @jax.named_scope("layer_scan")
+    def run_with_caches(
+        self, carry: Any, ctx: Context, blocks: list[Any], indices: list[Array], caches: list[Any]
+    ) -> tuple[Any, list[Any], list[Reports]]:
+        """Runs one of `runs` for decoding. Returns the carry, and the cache and the reports of each of its stacks.
 
-        def sharded(x: Array) -> Array:
-            inner_axes = ("kv_heads", None, None) if x.ndim == 4 else (None,) * (x.ndim - 1)
-            return constrain(x, "batch", *inner_axes)
+        The caches travel in the scan's carry, where they are updated in place. As its inputs they would be copied.
+        """
+        assert ctx.cache_index is not None
+        index = ctx.cache_index
+        turns = len(indices[0])
 
-        def per_layer(layers: range, x: Array) -> Array:
-            return jnp.broadcast_to(x, (len(layers), *x.shape)) if len(layers) > 1 else x
+        def pattern(state: Any, inputs: Any) -> tuple[Any, list[Reports]]:
+            carry, caches = state
+            blocks, indices, turn = inputs
+            views = [opened(cache, index, turn, turns) for cache in caches]
+            carry, outputs = self._call_pattern(ctx, turns > 1, carry, [*zip(blocks, views, indices, strict=True)])
+            caches = [closed(old, new, index, turn, turns) for old, (new, _) in zip(caches, outputs, strict=True)]
+            return (carry, caches), [reported for _, reported in outputs]
 
-        found = {layers: block.empty_cache(slots, length) for layers, block in self.blocks()}
-        return {
-            label(layers): jax.tree.map(partial(per_layer, layers), map_parts(shard_kv_cache, sharded, cache))
-            for layers, cache in found.items()
-        }
-
-    def map_caches(self, function: Callable[..., Any], *caches: Caches) -> Caches:
-        """Calls `function` for each layer, with that layer's cache from each of `caches`."""
-
-        def map_stack(layers: range) -> Any:
-            arguments = [each[label(layers)] for each in caches]
-            return (jax.vmap(function, axis_size=len(layers)) if len(layers) > 1 else function)(*arguments)
-
-        return {label(layers): map_stack(layers) for layers, _ in self.blocks()}
+        if turns > 1:
+            (carry, caches), reports = jax.lax.scan(pattern, (carry, caches), (blocks, indices, jnp.arange(turns)))
+        else:
+            (carry, caches), reports = pattern((carry, caches), (blocks, [x[0] for x in indices], jnp.int32(0)))
+        return carry, caches, reports
 
     def routes_shape(self) -> tuple[int, int]:
         """Returns the number of layers and the number of experts per token, which is 0 in a dense model."""

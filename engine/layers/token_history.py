@@ -53,9 +53,9 @@ class CausalConvolution(nnx.Module):
         terms = [looking_back(whole, distance, ctx) * taps[..., n] for n, distance in enumerate(self.distances)]
         return sum(terms[1:], terms[0]).astype(x.dtype), history
 
-    def empty_cache(self, slots: int) -> Array:
-        """Returns a history of zeros, [slots, reach, *channels]."""
-        return jnp.zeros((slots, self.distances[0], *self.channels), self.dtype)
+    def cache_spec(self) -> jax.ShapeDtypeStruct:
+        """Describes one sequence's history, [reach, *channels]."""
+        return jax.ShapeDtypeStruct((self.distances[0], *self.channels), self.dtype)
 
     def cost(self) -> Cost:
         """Returns the FLOPs and saved activations per token."""

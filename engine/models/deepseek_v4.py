@@ -21,7 +21,7 @@ from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher, KeysAn
 from maxdeck.engine.layers.attention.indexer import CandidateKeys, Indexer, IndexerShape, Selection, selected_attention
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.block import Block, LayerShape, hf_layers
-from maxdeck.engine.layers.cache import KeyValueCache, window_capacity
+from maxdeck.engine.layers.cache import KeyValueCache, KeyValueSpec
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.hyper_connections import (
     MAXTEXT_BIAS,
@@ -112,8 +112,7 @@ class CompressedAttention(nnx.Module):
         kv = shape.rotary(self.kv_norm(self.kv(x))[:, :, None], ctx.positions)
         seen: KeysAndValues = (kv, kv)
         if window is not None:
-            recent, window = window.with_new(kv, kv[..., :0], ctx.real_positions, shape.window)
-            seen = recent.rows()
+            seen = window = window.appended(kv, None, ctx.real_positions)
         if self.compressor is None:
             output = AttentionDispatcher(self.build, shape.scale, shape.window)(q, seen, ctx, sinks)
         else:
@@ -141,8 +140,9 @@ class CompressedAttention(nnx.Module):
             return jax.lax.dynamic_slice_in_dim(padded, start, count + window - 1, 1)
 
         if isinstance(seen, KeyValueCache):
-            tokens = seen.keys[:, 0]
-            places = TokenPositions(seen.positions, jnp.ones_like(seen.positions))
+            keys, _, positions = seen.rows()
+            tokens = keys[:, 0]
+            places = TokenPositions(positions, jnp.ones_like(positions))
         else:
             tokens = near(seen[0][:, :, 0], 0)
             places = TokenPositions(near(ctx.real_positions, -1), near(ctx.segments, 0))
@@ -151,13 +151,10 @@ class CompressedAttention(nnx.Module):
         ids = jnp.maximum(jnp.arange(kv.shape[2]) - tokens.shape[1], -1)
         return CandidateKeys(kv, kv, mask, jnp.broadcast_to(ids, (len(kv), len(ids))))
 
-    def empty_cache(self, slots: int, length: int) -> Any:
-        """Returns the empty caches of the window, the compressor and the indexer."""
-        capacity = window_capacity(length, self.shape.window)
-        window = KeyValueCache.empty(slots, 1, capacity, self.shape.head_dim, self.build.dtype, 0)
-        return window, *(
-            None if part is None else part.empty_cache(slots, length) for part in (self.compressor, self.indexer)
-        )
+    def cache_spec(self) -> Any:
+        """Describes the caches of the window, the compressor and the indexer."""
+        window = KeyValueSpec(1, self.shape.head_dim, self.build.dtype, has_values=False, window=self.shape.window)
+        return window, *(None if part is None else part.cache_spec() for part in (self.compressor, self.indexer))
 
     def cost(self) -> list[Cost]:
         """Returns the costs of attending to the window and to the entries, without the projections."""

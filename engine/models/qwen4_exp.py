@@ -88,9 +88,9 @@ class EngramBlock(Block):
         x, attention_cache = super().__call__(x, ctx, attention_cache)
         return x, cache and (engram_cache, attention_cache)
 
-    def empty_cache(self, slots: int, length: int) -> Any:
-        """Returns the empty caches of the Engram and of the attention."""
-        return None if self.engram is None else self.engram.empty_cache(slots), super().empty_cache(slots, length)
+    def cache_spec(self) -> Any:
+        """Describes the caches of the Engram and of the attention."""
+        return None if self.engram is None else self.engram.cache_spec(), super().cache_spec()
 
 
 def odd_multipliers(seed: int, count: int, vocabulary: int) -> tuple[int, ...]:

@@ -78,7 +78,6 @@ class Actor:
                 min(config.batch.global_batch_size, MAX_CONCURRENT_ROLLOUTS),
                 config.data.max_target_length,
                 keeps_routes=config.section(RlConfig).router_replay,
-                is_long_lived=True,
             )
         self._scheduler.use_weights(arrays)
         return [*self._scheduler.run(requests)]

@@ -16,6 +16,8 @@ _PROGRAMS = {
     "initialize_weights": "weight initialization",
     "quantize_weight": "weight quantization",
     "prefill_or_decode": "decoding",
+    "embed_tokens": "decoding",
+    "finish_hidden_states": "decoding",
     "sample_tokens": "token sampling",
     "score_tokens": "token scoring",
     "encode_media": "media encoding",

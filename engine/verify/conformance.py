@@ -172,23 +172,24 @@ def training(subject: ConformanceCase, rows: Rows = PACKED, **options: Any) -> l
 def decoding(subject: ConformanceCase, **options: Any) -> list[Finding]:
     """Checks cached decoding: two uneven prefills into reused KV-cache slots, then single tokens past any window."""
     model, arrays = subject.load(cpu_build(scan_layers=True, max_segments=1, **options))
-    slots = Slots(model, arrays, 4, LENGTH)
+    slots = Slots(model, arrays, 4, LENGTH, chunk_tokens=19, page_size=4)
     documents = [0, 1, 2, 0]
     found = []
     places = []
-    slots.append(dict.fromkeys(range(4), [7] * 19), 19)
+    slots.append(dict.fromkeys(range(4), [7] * 19))
     for slot in range(4):
         slots.start(slot, slot, 0)
-    for width, counts in [(19, [19, 5, 0, 1]), (19, [7, 19, 11, 2]), *((1, [1, 1, n % 3 > 0, 1]) for n in range(30))]:
+    for counts in [[19, 5, 0, 1], [7, 19, 11, 2], *([1, 1, n % 3 > 0, 1] for n in range(30))]:
         pieces = {
             slot: subject.ids[documents[slot], len(slots.tokens[slot]) :][:count].tolist()
             for slot, count in enumerate(counts)
             if count
         }
-        logits = np.asarray(slots.head.logits(slots.append(pieces, width)))
-        for slot, row in slots.rows_for(pieces).of_slot.items():
+        hidden, firsts = slots.append(pieces)
+        logits = np.concatenate(np.asarray(slots.head.logits(hidden)))
+        for slot, first in firsts.items():
             end = len(slots.tokens[slot])
-            found.append(logits[row, : counts[slot]])
+            found.append(logits[first : first + counts[slot]])
             places += [(documents[slot], position) for position in range(end - counts[slot], end)]
     return [subject.judge_logits(np.concatenate(found), *np.transpose(places))]
 

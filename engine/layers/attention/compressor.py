@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from maxdeck.engine.layers.base import Build, Context
-from maxdeck.engine.layers.cache import KeyValueCache
+from maxdeck.engine.layers.cache import KeyValueCache, KeyValueSpec
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.layers.rotary import Rotary
@@ -79,7 +79,7 @@ class Compressor(nnx.Module):
         positions = jnp.where(last_indices >= 0, positions, -1)
         if cache is None or history is None:
             return Entries(values, TokenPositions(positions, segments)), None
-        kept = cache.entries.appended(values[:, :, None], values[:, :, None, :0], positions // size)
+        kept = cache.entries.appended(values[:, :, None], None, positions // size)
         seen = kept.rows()
         places = TokenPositions(seen.positions * size + size - 1, jnp.ones_like(seen.positions))
         return Entries(seen.keys[:, 0], places), CompressorCache(history, kept)
@@ -99,11 +99,11 @@ class Compressor(nnx.Module):
             gates = jnp.where((positions[..., None] >= jnp.arange(self.span)[::-1])[..., None], gates, MASKED)
         return (values * jax.nn.softmax(gates, 2)).sum(2)
 
-    def empty_cache(self, slots: int, length: int) -> CompressorCache:
-        """Returns an empty decoding cache for `slots` sequences of up to `length` tokens."""
-        history = jnp.zeros((slots, self.span - 1, self.dim * (1 + self.shape.gated)), self.dtype)
-        entries = KeyValueCache.empty(slots, 1, -(-length // self.shape.size), self.shape.norm.size, self.dtype, 0)
-        return CompressorCache(history, entries)
+    def cache_spec(self) -> CompressorCache:
+        """Describes the cache for decoding."""
+        history = jax.ShapeDtypeStruct((self.span - 1, self.dim * (1 + self.shape.gated)), self.dtype)
+        entries = KeyValueSpec(1, self.shape.norm.size, self.dtype, has_values=False, stride=self.shape.size)
+        return CompressorCache._make([history, entries])
 
     def cost(self) -> Cost:
         """Returns the activations that are saved and the elements that are cached per token."""

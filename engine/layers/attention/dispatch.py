@@ -19,23 +19,23 @@ from maxdeck.engine.layers.attention.indexer import (
 )
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.cache import KeyValueCache
-from maxdeck.engine.layers.kernel_registry import Kernel, attention_kernel, name_in_use, ring_attention_kernel
+from maxdeck.engine.layers.kernel_registry import (
+    Kernel,
+    attention_kernel,
+    name_in_use,
+    paged_attention_kernel,
+    ring_attention_kernel,
+)
 from maxdeck.engine.parallel import context_parallel
 from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.mesh_checks import require_even
 from maxdeck.engine.plan.sharding import MeshAxes, ulysses_mesh_axes
-from maxdeck.kernels.attention import causal_mask, group_heads, masked_attention, ungroup_heads
 from maxdeck.kernels.block_diffusion_attention import block_diffusion_attention, reference_block_diffusion_attention
 from maxdeck.kernels.blocks import LANES, padded
-from maxdeck.kernels.cached_attention import KeyValueBlock, attention_over_blocks, grouped_by_length
 from maxdeck.kernels.flash_attention import bidirectional_attention
 from maxdeck.kernels.sparse_attention import TokenPositions
 
 KeysAndValues = KeyValueCache | tuple[Array, Array]  # A cache, or else keys and values [batch, length, kv_heads, dim].
-CACHE_BLOCK = {"cpu": 64}  # The keys that are read at once. On a CPU, a block should fit the processor's cache.
-# Up to this many scores per head, reading the whole KV cache beats a loop, whose iterations wait for the host.
-GPU_SCORES_AT_ONCE = 2**16
-CPU_QUERIES = 4  # The queries that loop over their blocks together on a CPU.
 
 
 def require_even_split(heads: int, build: Build) -> None:
@@ -123,12 +123,10 @@ class AttentionDispatcher:
             selects_all = selection.picks is None and (self.indexer.keeps_tail or self.indexer.keys.size == 1)
             if selection.loss_inputs or not selects_all:
                 return self._over_selection(q, seen, ctx, sinks, selection, self.indexer)
+        if isinstance(seen, KeyValueCache):
+            return self._over_cache(q, seen, ctx, sinks)
         if (self.is_two_way and ctx.ahead is not None) or not self.is_causal:
             return self._bidirectional(q, seen, ctx, sinks)
-        if isinstance(seen, KeyValueCache):
-            size = self.build.causal_block  # A query takes its block's last position. Padding stays at -1.
-            reach = (ctx.real_positions // size + 1) * size - 1 if size else ctx.real_positions
-            return self._over_cache(q, seen, reach, sinks)
         return self._over_rows(q, *seen, ctx, sinks)
 
     def _over_rows(self, q: Array, k: Array, v: Array, ctx: Context, sinks: Array | None) -> Array:
@@ -170,15 +168,11 @@ class AttentionDispatcher:
             block_diffusion_attention, scale=self.scale, cap=self.cap, block=self.build.attention_block, **options
         )
 
-    def _bidirectional(self, q: Array, seen: KeysAndValues, ctx: Context, sinks: Array | None) -> Array:
-        """Computes bidirectional attention. With a cache, the later tokens must come in the same call."""
+    def _bidirectional(self, q: Array, seen: tuple[Array, Array], ctx: Context, sinks: Array | None) -> Array:
+        """Computes bidirectional attention."""
         build = self.build
         layout = self.build.layout
         options = dict[str, Any](scale=self.scale, cap=self.cap)
-        if isinstance(seen, KeyValueCache):
-            k, v, positions, *_ = seen.rows()
-            mask = causal_mask(ctx.real_positions, positions, self.window, ctx.ahead)
-            return ungroup_heads(masked_attention(group_heads(q, k.shape[1]), k, v, mask, sinks, **options))
         rows, _, heads, _ = layout.plan.used(q.shape, ("batch", None, "heads", None))
         k, v = (_repeat_kv_heads(x, layout.plan.size(heads)) for x in seen)
         specs = (*[as_spec([rows, (), heads])] * 3, *[as_spec([rows])] * 2, as_spec([heads]))
@@ -217,35 +211,21 @@ class AttentionDispatcher:
             options["block"] = build.attention_block
         return strategy(length_axes, is_balanced, fused, **options)
 
-    def _over_cache(self, q: Array, seen: KeyValueCache, positions: Array, sinks: Array | None) -> Array:
-        q = group_heads(q, seen.keys.shape[1])
-        platform = self.build.layout.platform
-        is_small = platform == "gpu" and len(q) * q.shape[3] * seen.capacity <= GPU_SCORES_AT_ONCE
-        if seen.slots is None or is_small or self.build.attention == "reference":
-            block = self._masked(seen.rows(), positions)
-            return ungroup_heads(masked_attention(q, *block, sinks, scale=self.scale, cap=self.cap))
-
-        def attend(q: Array, positions: Array, slots: Array) -> Array:
-            def block_at(index: Array | int) -> KeyValueBlock:
-                start = jnp.minimum(index * size, seen.capacity - size)  # The last block may overlap another.
-                k, v, mask = self._masked(seen._replace(slots=slots.reshape(shards, -1)).rows(start, size), positions)
-                return k, v, mask & (start + jnp.arange(size) >= index * size)
-
-            count = jnp.minimum(positions.max(), seen.capacity - 1) // size + 1
-            return attention_over_blocks(q, block_at, count, sinks, scale=self.scale, cap=self.cap)
-
-        size = min(seen.capacity, CACHE_BLOCK.get(platform, 512))
-        shards = len(seen.slots)
-        rows_at_once = max(1, CPU_QUERIES // positions.shape[1]) if platform == "cpu" and shards == 1 else len(q)
-        return ungroup_heads(
-            grouped_by_length(attend, positions.max(1), rows_at_once, q, positions, seen.slots.ravel())
-        )
-
-    def _masked(self, part: KeyValueCache, positions: Array) -> KeyValueBlock:
-        mask = causal_mask(positions, part.positions, self.window)
-        if self.is_chunked and self.window:
-            mask &= positions[:, :, None] // self.window == part.positions[:, None] // self.window
-        return part.keys, part.values, mask
+    def _over_cache(self, q: Array, seen: KeyValueCache, ctx: Context, sinks: Array | None) -> Array:
+        """Attends to the KV cache. Later tokens that a token attends to must come in the same call."""
+        assert ctx.cache_index is not None
+        positions = latest = ctx.real_positions
+        if size := self.build.causal_block:
+            latest = (positions // size + 1) * size - 1  # Padding stays at -1.
+        elif self.is_two_way and ctx.ahead is not None:
+            latest = positions + ctx.ahead
+        earliest = jnp.zeros_like(positions)
+        if self.window:
+            behind = positions % self.window if self.is_chunked else self.window - 1
+            earliest = jnp.maximum(positions - behind, 0)
+        is_causal = latest is positions and not self.is_chunked
+        kernel = paged_attention_kernel(self.build, ctx.cache_index.kernel, self.window, is_causal)
+        return seen.attended(partial(kernel, scale=self.scale, cap=self.cap), q, earliest, latest, sinks)
 
     def _over_selection(
         self,
@@ -257,7 +237,7 @@ class AttentionDispatcher:
         indexer: IndexerShape,
     ) -> Array:
         if isinstance(seen, KeyValueCache):
-            k, v, positions, *_ = seen.rows()
+            k, v, positions = seen.rows()
             places = TokenPositions(positions, jnp.ones_like(positions))
         else:
             k = seen[0].swapaxes(1, 2)

@@ -125,9 +125,9 @@ class Indexer(nnx.Module):
         picks = over_query_blocks(pick, stop_gradient((q, weights, token_positions(ctx))), self.block)
         return Selection(picks, entries, lesson), cache
 
-    def empty_cache(self, slots: int, length: int) -> CompressorCache | None:
-        """Returns an empty cache of the indexer's keys, or None if it reuses another layer's selection."""
-        return None if self.shape.borrows else self.keys.empty_cache(slots, length)
+    def cache_spec(self) -> CompressorCache | None:
+        """Describes the cache of the indexer's keys. It is None if it reuses another layer's selection."""
+        return None if self.shape.borrows else self.keys.cache_spec()
 
     def cost(self) -> Cost:
         """Returns the FLOPs per query and token of context."""

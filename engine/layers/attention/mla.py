@@ -15,7 +15,7 @@ from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher, requir
 from maxdeck.engine.layers.attention.indexer import Indexer, IndexerShape
 from maxdeck.engine.layers.attention.qk_clip import QkClipAttention
 from maxdeck.engine.layers.base import Build, Context
-from maxdeck.engine.layers.cache import KeyValueCache
+from maxdeck.engine.layers.cache import KeyValueSpec
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import TRANSPOSED
 from maxdeck.engine.layers.norm import Norm, NormShape
@@ -139,7 +139,7 @@ class LatentAttention(QkClipAttention):
             self.watch(q, k, ctx, shape.scale)
             output = self.attending(q, (k, v), ctx, sinks, selection)
         else:  # Weight absorption: attention runs in the latent space, so no key or value is ever expanded.
-            cache = cache.appended(jnp.concatenate([latent, k_rope], -1), latent[..., :0], ctx.real_positions)
+            cache = cache.appended(jnp.concatenate([latent, k_rope], -1), None, ctx.real_positions)
             nope = self.kv.einsum("blhd,rhd->blhr", q[..., : shape.plain_dim], slice(shape.plain_dim))
             q = jnp.concatenate([nope, q[..., shape.plain_dim :]], -1)
             output = self.attending(q, cache, ctx, sinks, selection)[..., : shape.rank]
@@ -156,10 +156,10 @@ class LatentAttention(QkClipAttention):
         self.q.scale_outputs(jnp.where(jnp.arange(self.shape.head_dim) < nope, root, factors))
         self.kv.scale_outputs(jnp.where(jnp.arange(nope + values) < nope, root, 1))
 
-    def empty_cache(self, slots: int, length: int) -> Any:
-        """Returns an empty cache of latent vectors and RoPE keys, and the indexer's cache or None."""
-        cache = KeyValueCache.empty(slots, 1, length, self.shape.rank + self.shape.rotary_dim, self.build.dtype, 0)
-        return cache, None if self.indexer is None else self.indexer.empty_cache(slots, length)
+    def cache_spec(self) -> Any:
+        """Describes the cache of latent vectors and RoPE keys, and the indexer's cache or None."""
+        spec = KeyValueSpec(1, self.shape.rank + self.shape.rotary_dim, self.build.dtype, has_values=False)
+        return spec, None if self.indexer is None else self.indexer.cache_spec()
 
     def cost(self) -> Cost:
         """Returns the cost of attention itself, without the projections."""

@@ -12,7 +12,7 @@ from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher, KeysAn
 from maxdeck.engine.layers.attention.indexer import Indexer, IndexerShape
 from maxdeck.engine.layers.attention.qk_clip import QkClipAttention
 from maxdeck.engine.layers.base import Build, Context
-from maxdeck.engine.layers.cache import KeyValueCache, window_capacity
+from maxdeck.engine.layers.cache import KeyValueCache, KeyValueSpec
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.norm import Norm, NormShape, apply_norm, optional_norm
 from maxdeck.engine.layers.rotary import GLOBAL, LOCAL, Rotary
@@ -155,7 +155,8 @@ class Attention(QkClipAttention):
             cache, index_cache = cache or (None, None)
             selection, index_cache = self.indexer(x, x, ctx, index_cache)
         seen, cache = self._keys_and_values(x, ctx, cache)
-        self.watch(q, seen[0], ctx, shape.scale, shape.window)
+        if not isinstance(seen, KeyValueCache):
+            self.watch(q, seen[0], ctx, shape.scale, shape.window)
         sinks = None if self.sinks is None else self.sinks[...].astype(jnp.float32)
         output = self.attending(q, seen, ctx, sinks, selection)
         if self.gate is not None:
@@ -195,19 +196,18 @@ class Attention(QkClipAttention):
         v = apply_norm(self.v_norm, projected if self.v is None else self.v(x))
         seen: KeysAndValues = (k, v)
         if cache is not None:
-            seen, cache = cache.with_new(k, v, ctx.real_positions, self.shape.window)
+            seen = cache = cache.appended(k, v, ctx.real_positions)
         if self.shape.lends:
             ctx.shared[self.shape.lends] = seen
         return seen, cache
 
-    def empty_cache(self, slots: int, length: int) -> Any:
-        """Returns an empty KV cache, paired with any indexer's. A layer that reuses another's keys has None."""
+    def cache_spec(self) -> Any:
+        """Describes the KV cache, paired with any indexer's. A layer that reuses another's keys has None."""
         shape = self.shape
         if shape.borrows:
             return None
-        capacity = window_capacity(length, shape.window)
-        cache = KeyValueCache.empty(slots, shape.kv_heads, capacity, shape.head_dim, self.build.dtype)
-        return cache if self.indexer is None else (cache, self.indexer.empty_cache(slots, length))
+        spec = KeyValueSpec(shape.kv_heads, shape.head_dim, self.build.dtype, window=shape.window)
+        return spec if self.indexer is None else (spec, self.indexer.cache_spec())
 
     def cost(self) -> Cost:
         """Returns the cost of attention itself, without the projections."""

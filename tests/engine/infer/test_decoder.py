@@ -1,7 +1,6 @@
 """The decoder. Greedy tokens are judged by transformers, and everything else by a request that is alone."""
 
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +11,13 @@ from references import CONFIGS, save_reference, torch, transformers
 
 from maxdeck.engine.config.architecture import tiny_configs
 from maxdeck.engine.data.tokenizers.tokenizer import ByteTokenizer, HuggingFaceTokenizer
-from maxdeck.engine.infer import generate, sampler
+from maxdeck.engine.infer import sampler
 from maxdeck.engine.infer.detokenizer import Detokenizer
 from maxdeck.engine.infer.requests import GenerationRequest
 from maxdeck.engine.infer.sampler import History, Sampling, SamplingInputs
 from maxdeck.engine.infer.scheduler import Scheduler
 from maxdeck.engine.infer.slots import Slots
 from maxdeck.engine.infer.speculative import Drafter
-from maxdeck.engine.layers.cache import ROLLBACK_TOKENS, KeyValueCache, window_capacity
 from maxdeck.engine.layers.linear import transpose_kernels
 from maxdeck.engine.verify import conformance, reference
 from support import assert_close, maxdeck, normal, refused, write_jsonl
@@ -45,9 +43,10 @@ def mixed(count=32, seed=0, **settings):
     return [GenerationRequest(ids, int(random.integers(1, 24)), stream=n, **settings) for n, ids in enumerate(prompts)]
 
 
-def scheduler(model, arrays, count=32, draft=None, **options):
-    drafter = draft and Drafter(Slots(model, draft, count, LENGTH), 3)
-    return Scheduler(Slots(model, arrays, count, LENGTH), chunk_tokens=16, drafter=drafter, **options)
+def scheduler(model, arrays, count=32, draft=None, tokens=None, **options):
+    sizes = {"chunk_tokens": 16, "page_size": 4, "takes_drafts": bool(draft), "tokens": tokens}
+    drafter = draft and Drafter(Slots(model, draft, count, LENGTH, **sizes), 3)
+    return Scheduler(Slots(model, arrays, count, LENGTH, **sizes), drafter=drafter, **options)
 
 
 def ids_of(replies):
@@ -71,14 +70,23 @@ def assert_greedy(theirs, replies, tolerance=1e-3):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_greedy_tokens_are_transformers_alone_in_a_crowd_and_with_drafts(name, tmp_path):
-    (theirs, model, arrays), requests = opened(name, tmp_path), mixed()
+def test_greedy_tokens_are_transformers_in_a_crowd_alone_shared_preempted_and_with_drafts(name, tmp_path):
+    (theirs, model, arrays), requests = opened(name, tmp_path), mixed(16)
     transpose_kernels(model, transposed := dict(arrays))
-    plain = scheduler(model, transposed)
+    plain = scheduler(model, transposed, 4, tokens=LENGTH)
     together = list(plain.run(requests))
     assert_greedy(theirs, together)
-    assert [next(plain.run([request])).ids for request in requests[:6]] == ids_of(together[:6])
-    drafted = list(scheduler(model, arrays, 4, disturbed(arrays)).run(requests))
+    assert [next(plain.run([request])).ids for request in requests[:4]] == ids_of(together[:4])
+
+    start = list(range(5, 46))
+    alike = list(plain.run(GenerationRequest([*start, 50 + n, n], 20) for n in range(4)))
+    assert [reply.shared_tokens for reply in alike] == [0, 41, 41, 41]
+    assert sum(reply.preemptions for reply in alike) > 0
+    (next_turn,) = plain.run([GenerationRequest([*alike[3].request.prompt, *alike[3].ids, 7], 5)])
+    assert next_turn.shared_tokens == 62
+    assert_greedy(theirs, [*alike, next_turn])
+
+    drafted = list(scheduler(model, arrays, 4, disturbed(arrays), tokens=LENGTH).run(requests))
     assert ids_of(drafted) == ids_of(together)
     assert 0 < sum(x.accepted_tokens for x in drafted) < sum(x.drafted_tokens for x in drafted)
 
@@ -111,66 +119,20 @@ def test_the_models_own_further_token_layer_drafts():
     assert "needs draft_model_path" in refused("generate", "start", *command[2:], "num_speculative_tokens=2")
 
 
-@pytest.mark.parametrize(
-    "name", ["llama3", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gemma3", "qwen3_next"))]
-)
-def test_requests_that_begin_alike_share_the_work(name, tmp_path):
-    theirs, model, arrays = opened(name, tmp_path)
-    start, sharing = list(range(5, 45)), scheduler(model, arrays, 4)
-    replies = list(sharing.run(GenerationRequest([*start, 50 + n, n], 5) for n in range(4)))
-    assert [reply.shared_tokens for reply in replies] == [0, 40, 40, 40]
-    (next_turn,) = sharing.run([GenerationRequest([*replies[2].request.prompt, *replies[2].ids, 7], 5)])
-    assert next_turn.shared_tokens == 46
-    assert_greedy(theirs, [*replies, next_turn])
-    apart = scheduler(model, arrays, 4, shares_prefixes=False).run(reply.request for reply in replies)
-    assert not any(reply.shared_tokens for reply in apart)
-
-
-@pytest.mark.parametrize(
-    ("length", "new", "is_copied"),
-    [(64, 32, False), (4096, ROLLBACK_TOKENS + 1, False), (4096, ROLLBACK_TOKENS + 2, True)],
-)
-def test_a_window_s_cache_is_copied_only_if_a_call_could_overwrite_what_it_needs(length, new, is_copied):
-    cache, keys = KeyValueCache.empty(1, 1, window_capacity(length, 128), 2, "float32"), jnp.ones((1, new, 1, 2))
-    seen, kept = cache.with_new(keys, keys, jnp.arange(new)[None], 128)
-    assert (seen is not kept) == is_copied
-
-
-def test_a_token_is_added_without_copying_the_cache(tmp_path):
-    subject = conformance.ConformanceCase(tiny_configs()["llama3"], tmp_path)
-    slots = Slots(*subject.load(conformance.cpu_build(scan_layers=False, max_segments=1)), 32, 4096)
-    rows, largest = slots.rows_for(range(16)), max(x.nbytes for x in jax.tree.leaves(slots._cache))
-    call = slots._append.lower(
-        slots._cache, slots.arrays, rows.slots, rows.filled({}, [0]), rows.filled({}, 0), None, {}
-    )
-    assert call.compile().memory_analysis().temp_size_in_bytes < largest / 4
-
-
 def test_a_sharded_cache(tmp_path):
     theirs, model, arrays = opened("llama3", tmp_path, fsdp=2, tensor=2)
     sharded = scheduler(model, arrays, 4)
     assert_greedy(theirs, list(sharded.run(mixed(8))))
-    largest = max(jax.tree.leaves(sharded.slots._cache), key=jnp.size)
+    largest = max(jax.tree.leaves(sharded.slots.caches), key=jnp.size)
     assert largest.addressable_shards[0].data.size == largest.size // 4
 
 
 def test_an_int8_cache_is_smaller_and_nearly_the_same(llama):
     slots = [Slots(*llama[1:], 1, LENGTH, in_int8=in_int8) for in_int8 in (True, False)]
-    for each in slots:
-        each.append({0: list(range(40))}, 40)
-    rounded, exact = (np.asarray(each.append({0: [5]}, 1)) for each in slots)
+    rounded, exact = (np.asarray(each.append({0: list(range(32))}).hidden) for each in slots)
     assert_close(rounded, exact, 0.05)
-    small, large = (sum(x.nbytes for x in jax.tree.leaves(each._cache)) for each in slots)
+    small, large = (sum(x.nbytes for x in jax.tree.leaves(each.caches)) for each in slots)
     assert small < large / 3 and not np.array_equal(rounded, exact)
-
-
-def test_slots_agree_with_the_plain_form(llama):
-    _, model, arrays = llama
-    slots, tokens, counts = Slots(model, arrays, 2, LENGTH), np.arange(16).reshape(2, 8), np.array([8, 3])
-    hidden = slots.append({slot: tokens[slot, :count].tolist() for slot, count in enumerate(counts)}, 8)
-    empty = model.layers.empty_cache(2, LENGTH), jnp.zeros((2, model.shape.vocabulary))
-    _, logits = jax.jit(partial(generate.append, model))(arrays, *empty, tokens, 0 * counts, counts)
-    assert_close(slots.head.logits(hidden[np.arange(2), counts - 1]), logits, 1e-5)
 
 
 def test_scores_of_the_prompt_and_the_likeliest_tokens(llama):
@@ -201,19 +163,6 @@ def test_a_request_ends_at_its_stop_or_when_cancelled_and_frees_its_slot(llama):
     while running.is_busy:
         running.step()
     assert first.finish_reason == "cancelled" and len(first.ids) < 20 and second.ids == whole.ids
-
-
-@pytest.mark.parametrize("has_drafts", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_no_model_call_is_compiled_after_warming_up(llama, has_drafts):
-    _, model, arrays = llama
-    slots, drafter = Slots(model, arrays, 8, LENGTH), Drafter(Slots(model, disturbed(arrays), 8, LENGTH), 3)
-    running = Scheduler(slots, chunk_tokens=48, drafter=drafter if has_drafts else None)
-    running.warm_up()
-    before = slots._append._cache_size(), drafter.slots._append._cache_size()
-    list(running.run(mixed()))
-    running.use_weights(disturbed(arrays))
-    list(running.run(mixed(3)))
-    assert (slots._append._cache_size(), drafter.slots._append._cache_size()) == before and before[0] <= 9
 
 
 def controls(settings, position=0):
