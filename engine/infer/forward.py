@@ -43,7 +43,7 @@ class CallInputs(NamedTuple):
 class _Stage(NamedTuple):
     labels: list[list[str]]  # The stacks of each of its runs.
     names: list[Any]  # The names of its arrays.
-    indices: list[list[Array]]  # The layers of each stack.
+    indices: list[list[np.ndarray]]  # The layers of each stack.
     program: Callable[..., Any]
 
 
@@ -57,6 +57,7 @@ class CachedForward:
         blocks = dict(decoding_stack(named, of_predictor).blocks())
         # Calls that pile up unfinished can deadlock the collectives of several CPU devices.
         self._waits = layout.platform == "cpu" and layout.mesh.size > 1
+        self._replicated = layout.replicated
         programs: dict[PyTreeDef, Callable[..., Any]] = {}
         self._stages = []
         for runs in _into_stages(stack, blocks, layout.platform):
@@ -68,7 +69,7 @@ class CachedForward:
                 # runs/event_text.py describes compiled functions to users by their names.
                 function = partial(prefill_or_decode, stack, structure)
                 programs[structure] = jax.jit(function, donate_argnums=0, out_shardings=(same, None, None))
-            indices = [[_on_devices(layers, layout.replicated) for layers in run] for run in runs]
+            indices = [[np.array(layers, np.int32) for layers in run] for run in runs]
             self._stages.append(_Stage(labels, names, indices, programs[structure]))
         named.layers = named.towers = None  # type: ignore[assignment]
         self._end_names, self._ends = jax.tree.flatten(named)
@@ -82,6 +83,7 @@ class CachedForward:
             return [arrays[name] if isinstance(name, str) else name for name in names]
 
         self._weights = [values(stage.names) for stage in self._stages]
+        self._indices = jax.device_put([stage.indices for stage in self._stages], self._replicated)
         self._end_weights = values(self._end_names)
         return jax.tree.unflatten(self._ends, self._end_weights).head
 
@@ -95,9 +97,9 @@ class CachedForward:
         x, ctx = self._done(self._embed(self._end_weights, inputs))
         carry = (x, ctx.shared)
         reports: dict[str, Reports] = {}
-        for stage, weights in zip(self._stages, self._weights, strict=True):
+        for stage, weights, indices in zip(self._stages, self._weights, self._indices, strict=True):
             old = [[caches[name] for name in run] for run in stage.labels]
-            new, carry, reported = self._done(stage.program(old, weights, stage.indices, carry, ctx))
+            new, carry, reported = self._done(stage.program(old, weights, indices, carry, ctx))
             for run, run_caches, run_reports in zip(stage.labels, new, reported, strict=True):
                 caches.update(zip(run, run_caches, strict=True))
                 reports.update(zip(run, run_reports, strict=True))
@@ -110,11 +112,6 @@ class CachedForward:
 def decoding_stack(model: Decoder, of_predictor: bool) -> Stack:
     """Returns the model's layers, or those of its first MTP layer."""
     return model.predictors[0].layers if of_predictor else model.layers
-
-
-def _on_devices(layers: range, sharding: jax.NamedSharding) -> Array:
-    indices = np.array(layers, np.int32)
-    return jax.make_array_from_callback(indices.shape, sharding, indices.__getitem__)
 
 
 def _into_stages(stack: Stack, blocks: dict[range, Any], platform: str) -> list[Sequence[Run]]:

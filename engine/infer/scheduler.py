@@ -4,6 +4,7 @@ The scheduler works one call ahead of the device. It starts a call before it has
 which stay on the device, so the device does not wait for the host.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from maxdeck.engine.infer.batch_layout import Pieces, next_power, padded_size
 from maxdeck.engine.infer.forward import NEWEST_TOKEN
 from maxdeck.engine.infer.media import common_media
 from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
+from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.infer.sequence import ActiveSequence
 from maxdeck.engine.infer.slots import Slots
 from maxdeck.engine.infer.speculative import Drafter
@@ -141,6 +143,26 @@ class Scheduler:
         self.slots.use_weights(arrays)
         if self._drafter and self._drafter.slots.model is self.slots.model:
             self._drafter.slots.use_weights(arrays)
+
+    def warm_up(self) -> Iterator[tuple[int, int]]:
+        """Compiles the shapes that requests will need, the commonest first, by running dummy requests.
+
+        After each, it yields how many are done and how many there are. No other request may be in progress meanwhile.
+        """
+        slots = self.slots
+        longest = max(1, min(slots.longest_span, slots.length - 1))
+        sizes = sorted({padded_size(count, self._platform) for count in range(1, slots.chunk_tokens + 1)})
+        prompts = [(-(-size // longest), min(size, longest), 1.0) for size in sizes]
+        crowds = [
+            (min(size, slots.per_shard), 1, t) for size in sizes if size < 2 * slots.per_shard for t in (1.0, 0.0)
+        ]
+        loads = [*dict.fromkeys([*prompts, *crowds])]
+        first_tokens = itertools.cycle(range(slots.model.shape.vocabulary))  # So that no prefix is shared.
+        for done, (count, length, temperature) in enumerate(loads, 1):
+            new = min(slots.length - length, 2 + self._drafter.count if self._drafter else 1)
+            starts = itertools.islice(first_tokens, count * slots.shards)
+            list(self.run(GenerationRequest([first] * length, new, Sampling(temperature)) for first in starts))
+            yield done, len(loads)
 
     def _admit(self) -> None:
         """Gives slots to the first waiting requests, as long as there are pages for their prompts."""

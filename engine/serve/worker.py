@@ -34,10 +34,20 @@ class Ticket:
 
 
 class DecodeWorker:
-    """Owns the decoder thread. `thread_context` is entered in that thread, since JAX's settings are thread-local."""
+    """Owns the decoder thread. `thread_context` is entered in that thread, since JAX's settings are thread-local.
 
-    def __init__(self, scheduler: Scheduler, queue_length: int, thread_context: AbstractContextManager[None]) -> None:
+    While no request is waiting, it compiles the shapes that later ones may need, and tells `on_warm_up` how far it is.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        queue_length: int,
+        thread_context: AbstractContextManager[None],
+        on_warm_up: Callable[[int, int], None] = lambda done, total: None,
+    ) -> None:
         self.scheduler = scheduler
+        self._on_warm_up = on_warm_up
         self.capacity = scheduler.slots.count + queue_length
         self.failure: Exception | None = None
         self.on_failure: Callable[[], None] = lambda: None
@@ -76,11 +86,18 @@ class DecodeWorker:
 
     def _work(self, thread_context: AbstractContextManager[None]) -> None:
         owners: dict[GenerationReply, Ticket] = {}
+        warming = self.scheduler.warm_up()
         try:
             with thread_context:
                 while True:
-                    while not self.scheduler.is_busy or not self._inbox.empty():
+                    while not self._inbox.empty():
                         self._receive(self._inbox.get(), owners)
+                    if not self.scheduler.is_busy:
+                        if progress := next(warming, None):
+                            self._on_warm_up(*progress)
+                        else:
+                            self._receive(self._inbox.get(), owners)
+                        continue
                     touched = self.scheduler.step()
                     for ticket in {owners[x] for x in touched if owners[x].streams or x.finish_reason}:
                         ticket.wake()

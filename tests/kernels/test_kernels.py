@@ -1,6 +1,7 @@
 """Every fast path against its reference, in values and gradients."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -8,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from maxdeck.engine.infer.batch_layout import arrange
 from maxdeck.engine.layers.attention.compressor import CompressorShape
 from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher
 from maxdeck.engine.layers.attention.indexer import IndexerShape, Selection, token_positions
 from maxdeck.engine.layers.base import Context
-from maxdeck.engine.layers.cache import KeyValueCache
+from maxdeck.engine.layers.cache import CacheIndex, KeyValueCache
 from maxdeck.engine.layers.head import Head
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.kernels import cross_entropy, full_attention
@@ -23,6 +25,7 @@ from maxdeck.kernels.checksum import checksum
 from maxdeck.kernels.delta_rule import chunked_delta_rule, recurrent_delta_rule
 from maxdeck.kernels.flash_attention import xla_attention
 from maxdeck.kernels.matmul import cpu_matmul, cpu_matmul_transposed
+from maxdeck.kernels.paged_attention import Pages
 from support import assert_agree, assert_close, build, normal
 
 pytestmark = pytest.mark.short
@@ -132,7 +135,11 @@ def test_only_a_two_way_layer_sees_ahead_and_its_sinks_still_count(is_two_way):
     """A query that has its own token and the next, with equal scores, gives each a third beside an equal sink."""
     ctx, zeros = one_document(3, ahead=jnp.int32([[1, 0, 0]])), jnp.zeros((1, 3, 1, 3))
     attending, values = AttentionDispatcher(build(), 1.0, is_two_way=is_two_way), jnp.eye(3)[None, :, None]
-    cache = KeyValueCache.empty(1, 1, 8, 3, "float32").appended(zeros, values, ctx.positions)
+    arrays = arrange({0: [0] * 3}, {0: 0}, [np.zeros((1, 1), np.int32)], True, "cpu").index
+    arrays |= {name: arrays[name][:, :3] for name in ("positions", "token_spans")}
+    index = CacheIndex(**jax.tree.map(jnp.asarray, arrays), layout=attending.build.layout, kernel="xla")
+    cache = KeyValueCache(Pages(jnp.zeros((1, 8, 2, 3))), index=index).appended(zeros, values, ctx.positions)
+    ctx = replace(ctx, cache_index=index)
     expected = [[1 / 3, 1 / 3, 0] if is_two_way else [1 / 2, 0, 0], [1 / 3, 1 / 3, 0], [1 / 4] * 3]
     for seen in ((zeros, values), cache):
         assert_close(attending(zeros, seen, ctx, jnp.zeros(1))[0, :, 0], expected, 1e-6)

@@ -152,7 +152,7 @@ def test_the_sampler_settles_the_tokens_that_diffusers_does(pair, passes, thresh
 
     prompts = [IDS[:3], IDS[:8], IDS[1:22]]
     denoiser = BlockDiffusionScheduler(
-        Slots(model, arrays, 2, 32), chunk_tokens=9, pace=UnmaskingSchedule(passes, threshold)
+        Slots(model, arrays, 2, 32, chunk_tokens=9, page_size=8), pace=UnmaskingSchedule(passes, threshold)
     )
     expected, most_at_once = zip(*map(refined, prompts), strict=True)
     assert [reply.ids for reply in denoiser.run(GenerationRequest(ids, 9) for ids in prompts)] == [*expected]
