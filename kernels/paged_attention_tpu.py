@@ -1,10 +1,7 @@
 """Calls JAX's ragged paged attention kernel for TPUs. `paged_attention` describes the arguments."""
 
-from contextlib import nullcontext
-
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import ragged_paged_attention as library
 
 from maxdeck.kernels.blocks import LANES
@@ -29,7 +26,6 @@ def ragged_paged_attention(
     scale: float,
     cap: float | None = None,
     window: int | None = None,
-    interpret: bool = False,
 ) -> Array:
     """Computes causal attention, in which `queries` must agree with the sliding `window`."""
     starts, counts = queries.spans.T
@@ -42,18 +38,17 @@ def ragged_paged_attention(
     table_length = queries.tables.shape[1]
     tables = jnp.take_along_axis(queries.tables, skipped[:, None] + jnp.arange(table_length), 1, mode="clip")
     lengths = jnp.maximum(queries.latest[starts], 0) + jnp.diff(bounds) - skipped * pages.size
-    with pltpu.force_tpu_interpret_mode() if interpret else nullcontext():
-        output = library.ragged_paged_attention(
-            jnp.pad(q, [(0, -len(q) % QUERY_BLOCK), (0, 0), (0, 0)]),
-            pages.entries,
-            lengths,
-            tables,
-            bounds,
-            used[None],
-            sm_scale=scale,
-            sliding_window=window,
-            soft_cap=cap,
-            num_kv_pages_per_block=min(table_length, max(1, _KEY_BLOCK // pages.size)),
-            num_queries_per_block=QUERY_BLOCK,
-        )
+    output = library.ragged_paged_attention(
+        jnp.pad(q, [(0, -len(q) % QUERY_BLOCK), (0, 0), (0, 0)]),
+        pages.entries,
+        lengths,
+        tables,
+        bounds,
+        used[None],
+        sm_scale=scale,
+        sliding_window=window,
+        soft_cap=cap,
+        num_kv_pages_per_block=min(table_length, max(1, _KEY_BLOCK // pages.size)),
+        num_queries_per_block=QUERY_BLOCK,
+    )
     return jnp.where(queries.latest[:, None, None] >= 0, output[: len(q)], 0)

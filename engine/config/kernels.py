@@ -40,7 +40,7 @@ class KernelConfig(Section):
         None, "Gated DeltaNet's kernel. Auto: pallas with attention=splash, else chunked.", *_CHOICE
     )
     paged_attention_kernel: Literal["ragged", "triton", "xla", "reference"] | None = key(
-        None, "Attention over the KV cache. Auto: ragged with attention=splash, triton on a GPU, else xla.", *_CHOICE
+        None, "Attention over the KV cache. Auto: ragged on a TPU, triton on a GPU, else xla.", *_CHOICE
     )
     hyper_connection_kernel: Literal["pallas", "xla"] | None = key(
         None, "The kernel of hyper-connections. Auto: pallas with attention=splash, else xla.", *_CHOICE

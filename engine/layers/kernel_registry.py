@@ -154,7 +154,7 @@ OPERATIONS = {  # By their config keys.
     "paged_attention_kernel": Operation(
         "paged attention",
         (
-            Implementation("ragged", _has_splash),
+            Implementation("ragged", _has_splash, lambda build: None if _is_on_tpu(build) else "a TPU"),
             Implementation(
                 "triton", lambda build: build.layout.platform == "gpu" and build.attention != "reference", _triton_lacks
             ),
@@ -237,7 +237,7 @@ def paged_attention_kernel(build: Build, name: str, window: int | None = None, i
             from maxdeck.kernels import paged_attention_tpu as tpu  # Pallas is slow to import.
 
             if tpu.is_supported(q, pages, sinks):
-                kernel = partial(tpu.ragged_paged_attention, window=window, interpret=platform != "tpu")
+                kernel = partial(tpu.ragged_paged_attention, window=window)
         elif name == "triton":
             from maxdeck.kernels import paged_attention_gpu as gpu
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas.ops.tpu import ragged_paged_attention as jax_kernel
 
 from maxdeck.engine.infer.batch_layout import arrange
 from maxdeck.kernels.attention import reference_attention
@@ -52,9 +53,9 @@ def case(spans=SPANS, heads=4, kv_heads=2, dim=16, window=None, cap=None, dtype=
     return (q, pages, queries, sinks), {"scale": 2 * dim**-0.5, "cap": cap}
 
 
-def assert_like_reference(kernel, tolerance=1e-5, **settings):
+def assert_like_reference(kernel, tolerance=1e-5, compiled=jax.jit, **settings):
     arguments, options = case(**settings)
-    found = np.asarray(jax.jit(partial(kernel, **options))(*arguments), np.float32)
+    found = np.asarray(compiled(partial(kernel, **options))(*arguments), np.float32)
     with jax.default_matmul_precision("highest"):
         expected = np.asarray(jax.jit(partial(reference_paged_attention, **options))(*arguments), np.float32)
     is_real = np.asarray(arguments[2].latest) >= 0
@@ -88,9 +89,21 @@ def test_triton_in_interpret_mode(variant):
 
 
 @pytest.mark.parametrize("variant", mostly_slow("plain", "window", "rows", "decoding"))
-def test_the_tpu_kernel_in_interpret_mode(variant):
-    kernel = partial(ragged_paged_attention, window=VARIANTS[variant].get("window"), interpret=True)
-    assert_like_reference(kernel, dim=128, **VARIANTS[variant])
+def test_the_tpu_kernel_gets_arguments_with_which_its_own_reference_agrees(variant, monkeypatch):
+    """No interpreter runs JAX's kernel, so JAX's checks and its reference stand in for it."""
+
+    def stand_in(q, *arrays, num_kv_pages_per_block, num_queries_per_block, **options):
+        jax_kernel.dynamic_validate_inputs(q, *arrays, num_kv_pages_per_block=num_kv_pages_per_block, **options)
+        output = jax_kernel.ref_ragged_paged_attention(q, *arrays, **options)
+        return jnp.full_like(q, jnp.nan).at[: len(output)].set(output)
+
+    monkeypatch.setattr(jax_kernel, "ragged_paged_attention", stand_in)
+    kernel = partial(ragged_paged_attention, window=VARIANTS[variant].get("window"))
+    assert_like_reference(
+        kernel,
+        compiled=lambda function: function,
+        **{"spans": {0: (70, 1), 1: (0, 7), 4: (131, 5)}} | VARIANTS[variant],
+    )
 
 
 @pytest.mark.gpu
