@@ -15,7 +15,7 @@ def print_scores(results: Sequence[Result]) -> None:
     numbered = [*enumerate(results, 1)]
     texts = [(number, result["token_logprobs"]) for number, result in numbered if "token_logprobs" in result]
     total = [_loss_line("all", [value for _, logprobs in texts for value in logprobs])] if len(texts) > 1 else []
-    tables = {
+    tables: dict[tuple[str, ...], list[tuple[object, ...]]] = {
         ("row", "tokens", "loss", "perplexity"): [*(_loss_line(*each) for each in texts), *total],
         ("row", "rank", "logprob", "probability", "tokens", "candidate"): [
             (number, rank, f"{x['logprob']:.4f}", f"{x['probability']:.4f}", len(x["ids"]), _quoted(x["candidate"]))

@@ -30,7 +30,7 @@ class Arranged(NamedTuple):
 
     tokens: np.ndarray  # [rows, width]
     firsts: dict[int, int]  # Where each slot's first new token is, counting along the rows.
-    index: dict[str, Any]  # The arrays of a `CacheIndex`.
+    index_arrays: dict[str, Any]  # Those of a `CacheIndex`.
 
 
 def arrange(

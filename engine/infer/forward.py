@@ -34,7 +34,7 @@ class CallInputs(NamedTuple):
     """Holds the inputs of one call."""
 
     tokens: Array  # [rows, width]
-    index: CacheIndex
+    cache_index: CacheIndex
     newest: Array  # [slots]: the last token that was sampled for each slot.
     hidden: Array | None  # For an MTP layer: the hidden state before each token, as [rows * width, embed].
     media: dict[str, Any]  # The media fields of a `Context`.
@@ -133,7 +133,7 @@ def embed_tokens(ends: PyTreeDef, keeps_routes: bool, weights: list[Any], inputs
     """Returns the first layer's input, and the context for the layers."""
     model: Decoder = jax.tree.unflatten(ends, weights)
     layout = model.build.layout
-    index = jax.tree.map(lambda x: layout.constrain(x, "batch", *[None] * (x.ndim - 1)), inputs.index)
+    index = jax.tree.map(lambda x: layout.constrain(x, "batch", *[None] * (x.ndim - 1)), inputs.cache_index)
     shards = layout.ways("batch")
     newest = jnp.take_along_axis(inputs.newest.reshape(shards, -1), index.slots.reshape(shards, -1), 1, mode="clip")
     newest = jnp.take_along_axis(newest, index.token_spans.reshape(shards, -1), 1, mode="clip")

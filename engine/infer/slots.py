@@ -55,10 +55,12 @@ def longest_span(stack: Stack, chunk_tokens: int) -> int:
     return min(chunk_tokens, max(CHUNK_TOKENS, min(windows)))
 
 
-def cache_size(model: Decoder, slots: int, length: int, pages: int, chunk_tokens: int, **options: Any) -> CacheSize:
+def cache_size(
+    model: Decoder, slots: int, length: int, pages: int, chunk_tokens: int, in_int8: bool, page_size: int = PAGE_SIZE
+) -> CacheSize:
     """Returns the size of one shard's cache. The tokens of an image come in one call, however many they are."""
     span = length if model.shape.towers else max(longest_span(model.layers, chunk_tokens), ROLLBACK_TOKENS)
-    return CacheSize(slots, length, pages, longest_span=span, **{"page_size": PAGE_SIZE} | options)
+    return CacheSize(slots, length, pages, longest_span=span, page_size=page_size, in_int8=in_int8)
 
 
 class Slots:

@@ -121,7 +121,7 @@ class KeyValueCache:
 
         spec = self._index.spec
         by_head = spec(self._head_axes)
-        out_specs = CachedRows(by_head, by_head, spec())
+        out_specs = CachedRows._make([by_head, by_head, spec()])
         read = self._index.per_shard(on_shard, (spec((), self._head_axes), as_spec([])), out_specs)
         return read(self.pages, self.layer)
 

@@ -19,7 +19,7 @@ from maxdeck.engine.layers.head import Embedding, Head
 from maxdeck.engine.layers.mtp import MTP_PREFIX, MtpLayer
 from maxdeck.engine.layers.multimodal.towers import Media, Towers, media_embeddings
 from maxdeck.engine.layers.norm import Norm, NormShape, apply_norm
-from maxdeck.engine.layers.stack import Caches, Stack
+from maxdeck.engine.layers.stack import Stack
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.plan.remat import LAYER_INPUT
 from maxdeck.engine.weight_maps.hf_config import HfConfig
@@ -64,10 +64,10 @@ class DecoderShape:
 
 
 class DecoderOutput(NamedTuple):
-    """Holds a forward pass's hidden states, updated caches, and the layers' reports."""
+    """Holds a forward pass's hidden states and the layers' reports."""
 
     hidden: Array  # [batch, length, embed]. Logits exist only inside the loss and the sampler: see `Head`.
-    caches: Caches
+    residual: Array  # The last layer's output, before the final norm.
     reports: dict[str, Reports]
 
 
@@ -119,18 +119,16 @@ class Decoder(nnx.Module):
             ctx, coordinates=media.coordinates, ahead=media.ahead, inserted=media_embeddings(self.towers, media)
         )
 
-    def __call__(self, ctx: Context, caches: Caches | None = None) -> DecoderOutput:
-        """Runs the model. With `caches`, the tokens continue the sequences that `ctx.cache_index` names."""
-        x, caches, reports = self.layers(*self.before_layers(ctx), caches)
+    def __call__(self, ctx: Context) -> DecoderOutput:
+        """Runs the model on whole sequences. Decoding runs it over a KV cache: see `infer/forward.py`."""
+        x, reports = self.layers(*self.before_layers(ctx))
         hidden = self.build.dropout(self.after_layers(x), _with_outer_key(ctx), "final")
-        return DecoderOutput(hidden, caches, reports)
+        return DecoderOutput(hidden, x, reports)
 
-    def predict_further(self, depth: int, hidden: Array, ctx: Context, caches: Caches | None = None) -> DecoderOutput:
+    def predict_further(self, depth: int, hidden: Array, ctx: Context) -> DecoderOutput:
         """Runs the MTP layer at `depth`. `ctx` holds the tokens that `hidden` predicts."""
-        hidden, caches, reports = self.predictors[depth](hidden, self.embedded(ctx.tokens), ctx, caches)
-        return DecoderOutput(
-            hidden, caches, {f"{MTP_PREFIX}{depth}.{label}": layer for label, layer in reports.items()}
-        )
+        hidden, x, reports = self.predictors[depth](hidden, self.embedded(ctx.tokens), ctx)
+        return DecoderOutput(hidden, x, {f"{MTP_PREFIX}{depth}.{label}": layer for label, layer in reports.items()})
 
     @jax.named_scope("after_step")
     def after_step(self, reports: dict[str, Reports]) -> Reports:

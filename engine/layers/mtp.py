@@ -17,7 +17,7 @@ from maxdeck.engine.layers.base import Build, Context, Reports
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import TRANSPOSED
 from maxdeck.engine.layers.norm import Norm, NormShape
-from maxdeck.engine.layers.stack import Caches, Stack
+from maxdeck.engine.layers.stack import Stack
 from maxdeck.engine.weight_maps.table import Entry, Ignore, Row, Table, Under
 
 MTP_PREFIX = "predictors."
@@ -34,11 +34,9 @@ class MtpLayer(nnx.Module):
         self.layers = Stack((layer,), block, build)
 
     @jax.named_scope("mtp")
-    def __call__(
-        self, hidden: Array, embedded: Array, ctx: Context, caches: Caches | None
-    ) -> tuple[Array, Caches, dict[str, Reports]]:
-        x, caches, reports = self.layers(self.joined(hidden, embedded), ctx, caches)
-        return self.final_norm(x), caches, reports
+    def __call__(self, hidden: Array, embedded: Array, ctx: Context) -> tuple[Array, Array, dict[str, Reports]]:
+        x, reports = self.layers(self.joined(hidden, embedded), ctx)
+        return self.final_norm(x), x, reports
 
     def joined(self, hidden: Array, embedded: Array) -> Array:
         """Returns the block's input."""

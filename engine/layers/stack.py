@@ -75,31 +75,25 @@ class Stack(nnx.Module):
         return ((layers, getattr(self, label(layers))) for run in self.runs for layers in run)
 
     @jax.named_scope("layer_scan")
-    def __call__(self, carry: Any, ctx: Context, caches: Caches | None) -> tuple[Any, Caches, dict[str, Reports]]:
-        """Runs all the layers. Here `ctx.own` holds every layer's input along its first axis.
-
-        Decoding does not use the pipeline.
-        """
+    def __call__(self, carry: Any, ctx: Context) -> tuple[Any, dict[str, Reports]]:
+        """Runs all the layers without caches. Here `ctx.own` holds every layer's input along its first axis."""
         carry = (carry, ctx.shared)
         results = dict[range, Any]()
         # In training, a layer that is like an earlier one is neither traced nor differentiated again.
         traced_once = jax.jit(partial(self._call_pattern, ctx, False), inline=True)
         for run in self.runs:
-            if self.schedule is None or caches or run not in self.schedule.repeats:
-                inputs = [(getattr(self, label(x)), caches and caches[label(x)], _indices(x)) for x in run]
+            if self.schedule is None or run not in self.schedule.repeats:
+                inputs = [(getattr(self, label(x)), None, _indices(x)) for x in run]
                 is_scanned = len(run[0]) > 1
-                pattern = partial(self._call_pattern, ctx, is_scanned)
-                if not is_scanned and ctx.key is not None:
-                    pattern = traced_once
+                is_plain = is_scanned or ctx.key is None
+                pattern: Callable[..., Any] = partial(self._call_pattern, ctx, is_scanned) if is_plain else traced_once
                 carry, outputs = jax.lax.scan(pattern, carry, inputs) if is_scanned else pattern(carry, inputs)
                 results |= zip(run, outputs, strict=True)
             elif run == self.schedule.repeats[0]:
                 carry, by_repeat = self._through_pipeline(carry, ctx, self.schedule)
                 for repeat, outputs in zip(self.schedule.repeats, by_repeat, strict=True):
                     results |= zip(repeat, outputs, strict=True)
-        new_caches = {label(layers): cache for layers, (cache, _) in results.items()}
-        reports = {label(layers): reported for layers, (_, reported) in results.items()}
-        return carry[0], new_caches, reports
+        return carry[0], {label(layers): reported for layers, (_, reported) in results.items()}
 
     def _call_pattern(self, ctx: Context, is_scanned: bool, carry: Any, inputs: list[Any]) -> tuple[Any, list[Any]]:
         """Runs one period of a repeating pattern of layers. This is the body of the scan."""
@@ -176,6 +170,7 @@ class Stack(nnx.Module):
         """Runs one of `runs` for decoding. Returns the carry, and the cache and the reports of each of its stacks.
 
         The caches travel in the scan's carry, where they are updated in place. As its inputs they would be copied.
+        Decoding does not use the pipeline.
         """
         assert ctx.cache_index is not None
         index = ctx.cache_index

@@ -86,8 +86,8 @@ class DecodeWorker:
 
     def _work(self, thread_context: AbstractContextManager[None]) -> None:
         owners: dict[GenerationReply, Ticket] = {}
-        warming = self.scheduler.warm_up()
         try:
+            warming = self.scheduler.warm_up()
             with thread_context:
                 while True:
                     while not self._inbox.empty():

@@ -46,7 +46,7 @@ class EncoderShape:
         """Runs `layers` on x [rows, length, embed]. Returns the last layer's output, followed by those of `taps`."""
         positions = jnp.broadcast_to(jnp.arange(x.shape[1]), segments.shape)
         ctx = Context(positions, positions, segments, coordinates=coordinates)
-        return layers([x, *[jnp.zeros_like(x)] * len(self.taps)], ctx, None)[0]
+        return layers([x, *[jnp.zeros_like(x)] * len(self.taps)], ctx)[0]
 
 
 class _TappedBlock(Block):

@@ -98,7 +98,7 @@ class Umt5(nnx.Module):
         """Returns embeddings [batch, tokens, width], which are zero beyond each row's length."""
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         is_real = positions < lengths[:, None]
-        x, *_ = self.layers(self.embed(tokens), Context(tokens, positions, is_real.astype(jnp.int32)), None)
+        x, _ = self.layers(self.embed(tokens), Context(tokens, positions, is_real.astype(jnp.int32)))
         return jnp.where(is_real[..., None], self.final_norm(x), 0)
 
 

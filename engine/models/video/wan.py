@@ -224,7 +224,7 @@ class Wan(nnx.Module):
         }
         coordinates = jnp.broadcast_to(jnp.indices(grid).reshape(3, -1).T, (*x.shape[:2], 3))
         ones = jnp.ones(x.shape[:2], jnp.int32)
-        x, *_ = self.layers(x, Context(ones, coordinates, ones, shared=shared), None)
+        x, _ = self.layers(x, Context(ones, coordinates, ones, shared=shared))
         x = self.out(_modulated(self.final_norm, x, *jnp.split(time + self.modulation[...], 2, 1)))
         return x.reshape(rows, *grid, *patch, channels).transpose(0, 1, 4, 2, 5, 3, 6, 7).reshape(latents.shape)
 

@@ -222,6 +222,7 @@ def test_a_failure_of_the_decoder_reaches_those_who_wait():
         return GenerationReply(request)
 
     broken = SimpleNamespace(slots=SimpleNamespace(count=1), is_busy=False, submit=submit, step=step)
+    broken.warm_up = lambda: iter(())
     worker, has_told = DecodeWorker(broken, 0, nullcontext()), threading.Event()
     worker.on_failure = has_told.set
     with pytest.raises(ApiError) as error:
