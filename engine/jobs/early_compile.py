@@ -7,7 +7,7 @@ import numpy as np
 
 from maxdeck.engine.checkpoints.opening import open_weights
 from maxdeck.engine.config.load import stored_model
-from maxdeck.engine.config.resolved import ResolvedConfig
+from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.data.loader.batches import Batch
 from maxdeck.engine.jobs.frozen import frozen_structs
 from maxdeck.engine.jobs.job import Job
@@ -20,7 +20,7 @@ from maxdeck.engine.train.step import Trainer
 MIN_PARAMETERS = 50_000_000  # A smaller model's state is ready in a fraction of a second.
 
 
-def abstract_batch(config: ResolvedConfig, trainer: Trainer, layout: Layout) -> Any:
+def abstract_batch(config: BatchedConfig, trainer: Trainer, layout: Layout) -> Any:
     """Returns the shapes, dtypes and shardings of a batch, to trace a step with."""
     rows = layout.plan.padded_rows(config.batch.global_batch_size, trainer.microbatches)
     ids = np.zeros((rows, *config.kind.example_shape, config.data.max_target_length), np.int32)

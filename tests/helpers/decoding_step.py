@@ -35,7 +35,7 @@ def lowered_programs(make_layout, hardware, prompt_tokens=0, **keys):
         weights = {name: spec.struct for name, spec in array_specs(model).items()}
         shards = layout.ways("batch")
         slots, pages = SLOTS // shards, LENGTH // PAGE_SIZE
-        stored = model.layers.stored_caches(cache_size(model, slots, LENGTH, slots * pages, 2048))
+        stored = model.layers.stored_caches(cache_size(model, slots, LENGTH, slots * pages, 2048, in_int8=False))
         forward = CachedForward(model, stored, of_predictor=False, keeps_routes=False)
         pieces = {slot: [0] for slot in range(SLOTS)} | {0: [0] * (prompt_tokens or 1)}
         tables = [np.zeros((slots, pages), np.int32)] * shards

@@ -39,7 +39,7 @@ def case(spans=SPANS, heads=4, kv_heads=2, dim=16, window=None, cap=None, dtype=
     """Returns a kernel's arguments, with the pages of each sequence scattered over the cache."""
     tables = np.random.default_rng(0).permutation(6 * PAGES).astype(np.int32).reshape(6, PAGES)
     pieces, starts = ({slot: f(*span) for slot, span in spans.items()} for f in (lambda _, n: [0] * n, lambda x, _: x))
-    index = arrange(pieces, starts, [tables], kinds.get("has_rows", False), "cpu").index
+    index = arrange(pieces, starts, [tables], kinds.get("has_rows", False), "cpu").index_arrays
     latest = index["positions"].ravel()
     earliest = np.maximum(latest - (window or 999) + 1, 0)
     tiles = index["spans"], index["singles"], index["blocks"]
