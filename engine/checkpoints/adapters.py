@@ -75,7 +75,7 @@ class AdaptedReader:
     ) -> None:
         self.base = base or own
         self.scale = scale
-        self._own = own
+        self.own = own
         self._token_ids = token_ids
         self._inner = inner
         self._unadapted = CombinedReader(self.base, own)
@@ -83,11 +83,15 @@ class AdaptedReader:
 
     def _inner_for(self, name: str) -> "AdaptedReader | None":
         """Returns the inner adapter, unless this one replaces the weight that it changed."""
-        return None if name in self._own.list() else self._inner
+        return None if name in self.own.list() else self._inner
+
+    def without_inner(self) -> "AdaptedReader":
+        """Returns the same weights, but counts any inner adapter as a part of the base."""
+        return AdaptedReader(self.base, self.own, self.scale, self._token_ids)
 
     def replaces(self, name: str) -> bool:
         """Returns whether this adapter or an inner one holds the whole tensor."""
-        return name in self._own.list() or bool(self._inner and self._inner.replaces(name))
+        return name in self.own.list() or bool(self._inner and self._inner.replaces(name))
 
     def changes(self, name: str) -> bool:
         """Returns whether this adapter or an inner one replaces the tensor or has factors for it."""
@@ -95,13 +99,13 @@ class AdaptedReader:
 
     def token_ids(self, table: str) -> list[int]:
         """Returns the ids of the rows that this adapter or an inner one changes."""
-        own = self._token_ids[table] if table + CHANGES in self._own.list() else ()
+        own = self._token_ids[table] if table + CHANGES in self.own.list() else ()
         inner = self._inner_for(table)
         return sorted({*own, *(inner.token_ids(table) if inner else ())})
 
     def rank(self, name: str) -> int:
         """Returns the rank of the whole update to a weight, inner adapters included. It is 0 if there is none."""
-        a = self._own.list().get(factor_names(name)[0])
+        a = self.own.list().get(factor_names(name)[0])
         inner = self._inner_for(name)
         return (a.shape[-1] if a else 0) + (inner.rank(name) if inner else 0)
 
@@ -109,8 +113,8 @@ class AdaptedReader:
         """Returns `a` and `b` such that `scale * a @ b` is the whole update to a weight whose rank is not 0."""
         inner = self._inner_for(name)
         found = [inner.factors(name, scale)] if inner and inner.rank(name) else []
-        if factor_names(name)[0] in self._own.list():
-            a, b = map(self._own.read, factor_names(name))
+        if factor_names(name)[0] in self.own.list():
+            a, b = map(self.own.read, factor_names(name))
             found.append((a, b * np.float32(self.scale / scale)))
         lefts, rights = zip(*found, strict=True)
         expert_axes = lefts[0].ndim + rights[0].ndim - 2 - len(self._tensors[name].shape)
@@ -126,7 +130,7 @@ class AdaptedReader:
         region = bounded(slices, self._tensors[name].shape)
         name_a, name_b = factor_names(name)
         block = self._unadapted.read(name, region)
-        own = self._own
+        own = self.own
         if name + CHANGES in own.list():
             which, rows = rows_within(self._token_ids[name], region[0])
             block = block.astype(np.float32)

@@ -13,6 +13,7 @@ from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.schema import Config, DecodeConfig
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, have_same_tokens
 from maxdeck.engine.errors import InputError, short_list
+from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.infer.block_diffusion import BlockDiffusionScheduler, UnmaskingSchedule, slot_length_for
 from maxdeck.engine.infer.generate import check_length, rounded_length
 from maxdeck.engine.infer.loading import LoadedModel, load_model, model_tokenizer
@@ -70,14 +71,17 @@ def open_decoder(
     *,
     most_slots: int = MAX_DEFAULT_SLOTS,
     length: int | None = None,
+    adapters: Sequence[StoredModel] = (),
 ) -> Decoding:
     """Loads the model and makes its scheduler. A caller that knows its requests gives `most_slots` and `length`."""
-    models = load_models(config, devices, tokenizer)
+    models = load_models(config, devices, tokenizer, adapters)
     scheduler = scheduler_for(config, models, tokenizer, most_slots, length or slot_length(config))
     return Decoding(scheduler, models[0].stop_ids)
 
 
-def load_models(config: Config, devices: Sequence[jax.Device], tokenizer: Tokenizer | None) -> list[LoadedModel]:
+def load_models(
+    config: Config, devices: Sequence[jax.Device], tokenizer: Tokenizer | None, adapters: Sequence[StoredModel] = ()
+) -> list[LoadedModel]:
     """Loads the model, and then its draft model if it has one."""
     has_draft = bool(config.decode.draft_model_path)
     speculative_tokens = _speculative_tokens(config)
@@ -91,7 +95,7 @@ def load_models(config: Config, devices: Sequence[jax.Device], tokenizer: Tokeni
     unread = {"enable_prefix_caching"} if read_blocks(config.model.architecture) else _DENOISING_KEYS
     if unused := config.decode.model_dump(include=unread, exclude_defaults=True):
         notice(f"These keys have no effect on this model: {short_list(unused)}.")
-    loaded = load_model(config, devices)
+    loaded = load_model(config, devices, adapters=adapters)
     return [loaded, *([load_model(draft, devices, loaded.model.build.layout)] if draft else [])]
 
 
@@ -117,9 +121,8 @@ def scheduler_for(
     drafts_by_mtp = bool(speculative_tokens) and len(models) == 1
     options: dict[str, Any] = {"tokens": tokens, "chunk_tokens": chunk, "in_int8": settings.quantize_kvcache}
     options["takes_drafts"] = bool(speculative_tokens)
-    slots = Slots(
-        model, models[0].arrays, count, length, keeps_hidden=drafts_by_mtp, keeps_routes=keeps_routes, **options
-    )
+    keeps = {"keeps_hidden": drafts_by_mtp, "keeps_routes": keeps_routes}
+    slots = Slots(model, models[0].arrays, count, length, bank_size=models[0].bank_size, **keeps | options)
     if model.shape.blocks:
         pace = UnmaskingSchedule(settings.denoising_passes, settings.denoising_threshold)
         return BlockDiffusionScheduler(slots, tokenizer, pace=pace)

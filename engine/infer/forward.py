@@ -20,6 +20,7 @@ from maxdeck.engine.layers.base import Context, Reports
 from maxdeck.engine.layers.cache import CacheIndex, KeyValueCache, closed, opened
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.head import Head
+from maxdeck.engine.layers.lora import choose_adapters
 from maxdeck.engine.layers.stack import Caches, Stack, label
 from maxdeck.engine.layers.state import Arrays, bind, variables
 
@@ -37,7 +38,7 @@ class CallInputs(NamedTuple):
     cache_index: CacheIndex
     newest: Array  # [slots]: the last token that was sampled for each slot.
     hidden: Array | None  # For an MTP layer: the hidden state before each token, as [rows * width, embed].
-    media: dict[str, Any]  # The media fields of a `Context`.
+    extras: dict[str, Any]  # Further fields of the `Context`, for media and adapters.
 
 
 class _Stage(NamedTuple):
@@ -140,7 +141,8 @@ def embed_tokens(ends: PyTreeDef, keeps_routes: bool, weights: list[Any], inputs
     tokens = jnp.where(inputs.tokens == NEWEST_TOKEN, newest.reshape(inputs.tokens.shape), inputs.tokens)
     segments = jnp.int32(index.positions >= 0)
     positions = jnp.maximum(index.positions, 0)
-    ctx = Context(tokens, positions, segments, reports_routes=keeps_routes, cache_index=index, **inputs.media)
+    ctx = Context(tokens, positions, segments, reports_routes=keeps_routes, cache_index=index, **inputs.extras)
+    choose_adapters(model, ctx.adapters)
     if inputs.hidden is None:
         return model.before_layers(ctx)
     return model.predictors[0].joined(inputs.hidden.reshape(*tokens.shape, -1), model.embedded(tokens)), ctx
@@ -172,6 +174,7 @@ def finish_hidden_states(
 ) -> tuple[Array, KeyValueCache | None]:
     """Applies what follows the last layer, and adds the tokens to the track."""
     model: Decoder = jax.tree.unflatten(ends, weights)
+    choose_adapters(model, ctx.adapters)
     hidden = model.predictors[0].final_norm(x) if of_predictor else model.after_layers(x)
     if track is None or ctx.cache_index is None:
         return hidden, None

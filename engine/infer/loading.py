@@ -22,6 +22,8 @@ from maxdeck.engine.data.media.placeholders import MediaReader
 from maxdeck.engine.data.tokenizers.chat_templates import load_chat_tokenizer
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.formats.models import StoredModel
+from maxdeck.engine.infer.adapter_bank import load_adapter_bank
 from maxdeck.engine.infer.prompts import Prompt, media_prompt
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.linear import Linear
@@ -39,14 +41,22 @@ class LoadedModel:
     model: Decoder
     arrays: Arrays
     stop_ids: list[int]
+    bank_size: int = 0  # The number of adapters that requests can choose from.
 
 
-def load_model(config: Config, devices: Sequence[jax.Device], layout: Layout | None = None) -> LoadedModel:
-    """Loads the model that load_parameters_path names. A draft model is given the main model's `layout`."""
+def load_model(
+    config: Config, devices: Sequence[jax.Device], layout: Layout | None = None, adapters: Sequence[StoredModel] = ()
+) -> LoadedModel:
+    """Loads the model that load_parameters_path names, with a bank of any `adapters`.
+
+    A draft model is given the main model's `layout`.
+    """
     source = find_source(config)
     model = inference_model(config, source.model_spec, devices, layout)
     keep_adapter_unmerged(model, source.stored, source.model_spec, config.compute.weight_quantization)
-    return LoadedModel(model, load_arrays(source, model), source.stored.stop_ids())
+    banked = jax.tree.map(lambda leaf: leaf, model) if adapters else model
+    bank = load_adapter_bank(banked, source, adapters) if adapters else {}  # First, since it may refuse one.
+    return LoadedModel(banked, load_arrays(source, model) | bank, source.stored.stop_ids(), len(adapters))
 
 
 def inference_model(

@@ -36,6 +36,7 @@ class GenerationRequest:
     media: Sequence[PlacedMedia] = ()  # The media that the prompt's placeholders stand for.
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # Up to MAX_BIASED_TOKENS additions to logits.
     grammar: Callable[[], GrammarMatcher] | None = None  # It returns a new matcher, at the start of the grammar.
+    adapter: int = 0  # Which adapter of the model's bank to apply, counting from 1. 0 is the base model.
 
 
 class ScoredToken(NamedTuple):

@@ -6,12 +6,11 @@ which stay on the device, so the device does not wait for the host.
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from maxdeck.engine.data.media.placeholders import PlacedMedia
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, common_length
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.batch_layout import Pieces, next_power, padded_size
@@ -170,12 +169,12 @@ class Scheduler:
         for sequence in self._waiting[: len(self._free)]:
             if sequence.is_following:
                 continue
-            media = sequence.reply.request.media
+            request = sequence.reply.request
             prefix = sequence.tokens[: sequence.next_needed - 1] if self._shares else []
-            slot, source, shared = self._best_start(prefix, media)
+            slot, source, shared = self._best_start(prefix, request)
             if self._follows_another(sequence, prefix, shared):
                 continue
-            slots.start(slot, source, shared, media)
+            slots.start(slot, source, shared, request.media, request.adapter)
             if not slots.reserve(slot, self._needed_length(sequence), self._free):
                 return
             self._waiting.remove(sequence)
@@ -188,17 +187,20 @@ class Scheduler:
         """Returns how long a sequence can become in the next step, with a token in flight or with drafts."""
         return min(len(sequence.tokens) + (self._drafter.count if self._drafter else 1), sequence.max_inputs)
 
-    def _common(self, slot: int, tokens: list[int], prefix: list[int], media: Sequence[PlacedMedia]) -> int:
-        return common_media(self.slots.media[slot].media, media, common_length(tokens, prefix))
+    def _common(self, slot: int, tokens: list[int], prefix: list[int], request: GenerationRequest) -> int:
+        """Returns for how many tokens a slot with `tokens` has the same cache as a request with `prefix` would."""
+        if self.slots.adapters[slot] != request.adapter:
+            return 0
+        return common_media(self.slots.media[slot].media, request.media, common_length(tokens, prefix))
 
-    def _best_start(self, prefix: list[int], media: Sequence[PlacedMedia]) -> tuple[int, int, int]:
+    def _best_start(self, prefix: list[int], request: GenerationRequest) -> tuple[int, int, int]:
         """Returns a free slot, the slot whose cache holds the longest part of `prefix` for it, and that length."""
         slots = self.slots
         loads = Counter(map(self.slots.shard_of, self._running))
         spare = {slots.shard_of(slot): slot for slot in reversed(self._free)}
         sources = [slot for slot in (*self._free, *self._running) if slots.shard_of(slot) in spare]
         sources = [slot for slot in sources if prefix and slots.tokens[slot][:1] == prefix[:1]] or self._free[:1]
-        shares = {slot: slots.usable(slot, self._common(slot, slots.tokens[slot], prefix, media)) for slot in sources}
+        shares = {slot: slots.usable(slot, self._common(slot, slots.tokens[slot], prefix, request)) for slot in sources}
         source = max(shares, key=shares.__getitem__)
         if source in self._free and 2 * shares[source] > len(slots.tokens[source]):  # Little is lost: reuse the slot.
             return source, source, shares[source]
@@ -216,7 +218,7 @@ class Scheduler:
         for slot, leader in self._running.items():
             seen = len(self.slots.tokens[slot])
             if seen < min(len(prefix), len(leader.tokens)) and self.slots.shard_of(slot) in shards:
-                common = self._common(slot, leader.tokens[: leader.max_inputs], prefix, sequence.reply.request.media)
+                common = self._common(slot, leader.tokens[: leader.max_inputs], prefix, sequence.reply.request)
                 if common > seen and (common >= shared + WORTH_SHARING or common in leader.pauses):
                     leader.pauses.add(common)
                     sequence.follows = leader, common

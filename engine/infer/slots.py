@@ -68,7 +68,8 @@ class Slots:
 
     With `of_predictor`, the cache and the calls are those of the model's first MTP layer. That layer needs the main
     model's hidden states, which slots with `keeps_hidden` store. With `keeps_routes`, slots store each token's experts
-    instead. With `takes_drafts`, a recurrent state can be rolled back.
+    instead. With `takes_drafts`, a recurrent state can be rolled back. `bank_size` is the number of adapters in the
+    model's bank.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class Slots:
         keeps_hidden: bool = False,
         keeps_routes: bool = False,
         of_predictor: bool = False,
+        bank_size: int = 0,
     ) -> None:
         layout = model.build.layout
         stack = decoding_stack(model, of_predictor)
@@ -99,6 +101,7 @@ class Slots:
         self.chunk_tokens = chunk_tokens
         self.longest_span = longest_span(stack, chunk_tokens)
         self.keeps_routes = keeps_routes
+        self.bank_size = bank_size
         self.has_rows = bool(states)  # Layers with a recurrent state need each sequence in a row of its own.
         self.has_state = any(state.size for state in states)
         per_slot = -(-length // page_size)
@@ -128,6 +131,7 @@ class Slots:
         self.head = self._forward.use_weights(arrays)
         self.tokens: list[list[int]] = [[] for _ in range(self.count)]
         self.media = [SlotMedia.of((), self.length)] * self.count
+        self.adapters = [0] * self.count  # As in `GenerationRequest.adapter`.
         self.pages = [PageTables(self.per_shard, size.length, size.pages, size.page_size) for _ in range(self.shards)]
         # The greatest length that each slot has had. Reaching it overwrote the oldest entries of ring buffers.
         self._reached = [0] * self.count
@@ -143,13 +147,14 @@ class Slots:
         can_rewind = not self.has_state and (reached <= self._smallest_ring or reached - length <= ROLLBACK_TOKENS)
         return length if can_rewind or length == len(self.tokens[slot]) else 0
 
-    def start(self, slot: int, source: int, length: int, media: Sequence[PlacedMedia] = ()) -> None:
+    def start(self, slot: int, source: int, length: int, media: Sequence[PlacedMedia] = (), adapter: int = 0) -> None:
         """Starts a new sequence in `slot` from the first `length` tokens of `source`, which must be `usable`.
 
         `source` must be on the same shard, and may be `slot` itself.
         """
         if media or self.media[slot].media:
             self.media[slot] = SlotMedia.of(media, self.length)
+        self.adapters[slot] = adapter
         shard, local = divmod(slot, self.per_shard)
         self.pages[shard].share(local, source % self.per_shard, length)
         if length and source != slot:
@@ -181,7 +186,8 @@ class Slots:
         tables = [each.tables for each in self.pages]
         tokens, firsts, arrays = arrange(pieces, starts, tables, self.has_rows, layout.platform)
         index = CacheIndex(**arrays, layout=layout, kernel=self._kernel)
-        hidden = media = None
+        hidden = None
+        extras: dict[str, Any] = {}
         if hidden_at:
             places = [(next(iter(pieces)), 0)] * tokens.size
             for slot, first in firsts.items():
@@ -190,8 +196,13 @@ class Slots:
         if self._feeder:
             spans = {slot: slice(start, start + len(pieces[slot])) for slot, start in starts.items()}
             by_first = {firsts[slot]: (self.media[slot], span) for slot, span in spans.items()}
-            media = self._feeder(self.arrays, by_first, tokens.shape)
-        inputs = CallInputs._make([tokens, index, self.newest, hidden, media or {}])
+            extras |= self._feeder(self.arrays, by_first, tokens.shape)
+        if self.bank_size:
+            adapters = np.zeros(tokens.shape, np.int32)
+            for slot, first in firsts.items():
+                adapters.flat[first : first + len(pieces[slot])] = self.adapters[slot]
+            extras["adapters"] = adapters[..., None] == 1 + np.arange(self.bank_size)
+        inputs = CallInputs._make([tokens, index, self.newest, hidden, extras])
         hidden, self._track = self._forward(self.caches, self._track, inputs)
         for slot, piece in pieces.items():
             self.tokens[slot] += piece

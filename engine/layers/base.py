@@ -133,6 +133,7 @@ class Context:
     ahead: Array | None = None  # How many later tokens each token attends to, in the bidirectional layers.
     inserted: MediaEmbeddings | None = None
     cache_index: CacheIndex | None = None  # In decoding, it says where the tokens are in the caches.
+    adapters: Array | None = None  # [batch, length, adapters]: each token's choice from a bank of adapters, one-hot.
 
     @property
     def real_positions(self) -> Array:

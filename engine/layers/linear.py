@@ -70,12 +70,20 @@ class Linear(Adaptable):
 
     @jax.named_scope("projections")
     def einsum(self, subscripts: str, x: Array, outputs: slice = slice(None)) -> Array:
-        """Contracts `x` with a slice of the kernel's last axis by an einsum, and includes any adapter."""
+        """Contracts `x` [batch, length, ...] with a slice of the kernel's last axis, and includes any adapter."""
         kernel = self._dense_kernel(self.kernel.get_value())[..., outputs]
         if not (factors := self.factors()):
             return jnp.einsum(subscripts, x, kernel)
-        matrices = kernel, jnp.tensordot(*factors, 1)[..., outputs]
-        plain, update = (jnp.einsum(subscripts, x, each, preferred_element_type=jnp.float32) for each in matrices)
+        plain = jnp.einsum(subscripts, x, kernel, preferred_element_type=jnp.float32)
+        a, b = factors
+        x_axes, kernel_axes, result_axes = subscripts.replace("->", ",").split(",")
+        inputs = len(self.input_shape)
+        operands = {x_axes: x, f"{kernel_axes[:inputs]}R": a, f"R{kernel_axes[inputs:]}": b[..., outputs]}
+        if (mask := self.rank_mask(self.chosen)) is not None:
+            operands[f"{x_axes[:2]}R"] = mask.astype(x.dtype)
+        update = jnp.einsum(
+            f"{','.join(operands)}->{result_axes}", *operands.values(), preferred_element_type=jnp.float32
+        )
         return (plain + update).astype(x.dtype)
 
     def _dense_kernel(self, kernel: Any) -> Array:
@@ -94,8 +102,7 @@ class Linear(Adaptable):
         contracted = len(self.input_shape)
         inputs = math.prod(self.input_shape)
         # A small update would vanish if it were added to a product that is already rounded to 16 bits.
-        is_adapted = self.lora is not None or self.base_lora is not None
-        wide = jnp.float32 if is_adapted and kernel.dtype != jnp.float32 else None
+        wide = jnp.float32 if self.adapters and kernel.dtype != jnp.float32 else None
         if quantization := self.build.quantization:
             flat = x.reshape(*x.shape[:-contracted], inputs)
             y = low_precision_matmul(flat, kernel.reshape(inputs, -1), quantization)
@@ -113,7 +120,10 @@ class Linear(Adaptable):
     def __call__(self, x: Array) -> Array:
         y = _with_dequantization_remat(self._product, x, self.kernel.get_value())
         if factors := self.factors():
-            update = jnp.tensordot(jnp.tensordot(x, factors[0], len(self.input_shape)), factors[1], 1)
+            low_rank = jnp.tensordot(x, factors[0], len(self.input_shape))
+            if (mask := self.rank_mask(self.chosen)) is not None:
+                low_rank *= jnp.expand_dims(mask, range(2, low_rank.ndim - 1))
+            update = jnp.tensordot(low_rank, factors[1], 1)
             y = (y + update).astype(update.dtype)
         if self.bias is not None:
             y += self.bias[...].astype(y.dtype)
@@ -171,8 +181,13 @@ class GroupedLinear(Adaptable):
         return Adapter(inputs, outputs, self.build, rank, scale, role, expert=self.experts)
 
     @jax.named_scope("experts")
-    def __call__(self, rows: Array, plan: SortPlan, shards: MeshAxes, weights: Array | None = None) -> Array:
-        """Projects each row by its own expert. `weights` [shards, rows] scale the results."""
+    def __call__(
+        self, rows: Array, plan: SortPlan, shards: MeshAxes, weights: Array | None = None, chosen: Array | None = None
+    ) -> Array:
+        """Projects each row by its own expert. `weights` [shards, rows] scale the results.
+
+        With a bank of adapters, `chosen` [shards, rows, adapters] has each row's.
+        """
         layout = self.build.layout
         dtype = self.build.dtype
         multiply = grouped_kernel(self.build, "wo" if self.name == "mlpwo" else "wi").multiply
@@ -180,22 +195,27 @@ class GroupedLinear(Adaptable):
         factors = self.factors(expert_axes=1)
         experts, inputs, outputs = layout.plan.used((self.experts, *self.sizes), ("expert", *self.axes))
 
-        def on_shard(rows: Array, kernel: Array, a: Any, b: Any, bias: Any, plan: SortPlan, weights: Any) -> Array:
+        def on_shard(rows: Array, kernel: Array, a: Any, b: Any, bias: Any, by_row: Any) -> Array:
+            plan, weights, mask = by_row
             plan = SortPlan(*(x[0] for x in plan))
             y = multiply(rows[0], kernel, plan)
-            y = jax.lax.psum(y if a is None else y + multiply(multiply(rows[0], a, plan), b, plan), inputs)
+            if a is not None:
+                low_rank = multiply(rows[0], a, plan)
+                y += multiply(low_rank if mask is None else low_rank * mask[0], b, plan)
+            y = jax.lax.psum(y, inputs)
             if bias is not None:
-                by_row = jnp.repeat(bias[plan.tile_groups], len(y) // len(plan.tile_groups), 0)
-                y += (by_row if weights is None else by_row * weights[0, :, None]).astype(dtype)
+                biases = jnp.repeat(bias[plan.tile_groups], len(y) // len(plan.tile_groups), 0)
+                y += (biases if weights is None else biases * weights[0, :, None]).astype(dtype)
             return y[None]
 
         def product(rows: Array, stored: Any) -> Array:
-            return sharded(rows, dequantize_weight(stored).astype(dtype), *factors or (None, None), bias, plan, weights)
+            by_row = plan, weights, self.rank_mask(chosen)
+            return sharded(rows, dequantize_weight(stored).astype(dtype), *factors or (None, None), bias, by_row)
 
         if weights is not None:
             rows = (rows * weights[..., None]).astype(dtype)
         matrices = [experts, inputs, outputs], [experts, inputs], [experts, (), outputs]
-        specs = [shards, (), inputs], *matrices, [experts, outputs], [shards], [shards]
+        specs = [shards, (), inputs], *matrices, [experts, outputs], [shards]
         sharded = layout.per_shard(on_shard, tuple(map(as_spec, specs)), as_spec([shards, (), outputs]))
         return checkpoint_name(_with_dequantization_remat(product, rows, self.kernel.get_value()), self.name)
 

@@ -50,11 +50,16 @@ class Adapter(nnx.Module):
 
 
 class Adaptable(nnx.Module):
-    """Lets a projection have a trained adapter, and the frozen adapter of the model that it was loaded from."""
+    """Lets a projection have a trained adapter, and the frozen adapter of the model that it was loaded from.
+
+    In a server it may also have a bank: several adapters of one rank, side by side, of which a token uses one or none.
+    """
 
     def __init__(self) -> None:
         self.lora: Adapter | None = nnx.data(None)
         self.base_lora: Adapter | None = nnx.data(None)
+        self.bank: Adapter | None = nnx.data(None)
+        self.chosen: Array | None = nnx.data(None)  # [batch, length, adapters]: each token's adapter, one-hot.
 
     @abstractmethod
     def make_adapter(self, rank: int, scale: float, role: str) -> Adapter:
@@ -68,9 +73,27 @@ class Adaptable(nnx.Module):
         """Adds a frozen adapter, for a stored model's own to be loaded into."""
         self.base_lora = self.make_adapter(rank, 1.0, BASE_ADAPTER)
 
+    def add_bank(self, rank: int) -> None:
+        """Adds a bank whose adapters have this rank in all."""
+        self.bank = self.make_adapter(rank, 1.0, BASE_ADAPTER)
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        """Returns the adapters that it has."""
+        return [adapter for adapter in (self.base_lora, self.lora, self.bank) if adapter is not None]
+
+    def rank_mask(self, chosen: Array | None) -> Array | None:
+        """Returns which columns of `a` apply to tokens with these one-hot choices, or None if all of them do."""
+        if self.bank is None:
+            return None
+        assert chosen is not None
+        ranks = [adapter.a.shape[-1] for adapter in self.adapters]
+        always = jnp.ones((*chosen.shape[:-1], sum(ranks[:-1])), bool)
+        return jnp.concatenate([always, jnp.repeat(chosen > 0, ranks[-1] // chosen.shape[-1], -1)], -1)
+
     def factors(self, expert_axes: int = 0) -> tuple[Array, Array] | None:
-        """Returns `a` and `b` of both adapters, joined along the rank, or None if there is no adapter."""
-        found = [adapter.factors() for adapter in (self.base_lora, self.lora) if adapter is not None]
+        """Returns `a` and `b` of all its adapters, joined along the rank, or None if there is no adapter."""
+        found = [adapter.factors() for adapter in self.adapters]
         if len(found) < 2:
             return found[0] if found else None
         lefts, rights = zip(*found, strict=True)
@@ -81,3 +104,10 @@ def projections(model: nnx.Module) -> dict[str, Adaptable]:
     """Returns the modules that can take an adapter, by name."""
     modules = nnx.iter_modules(model)
     return {".".join(map(str, path)): module for path, module in modules if isinstance(module, Adaptable)}
+
+
+def choose_adapters(module: nnx.Module, chosen: Array | None) -> None:
+    """Tells the projections that have a bank which adapter each token uses, if there is such a choice."""
+    for projection in projections(module).values() if chosen is not None else ():
+        if projection.bank is not None:
+            projection.chosen = chosen

@@ -14,6 +14,7 @@ from jax.extend.core import primitives
 
 from maxdeck.engine.layers.base import ROUTES, Build, Context, Reports
 from maxdeck.engine.layers.cache import CacheSize, closed, opened
+from maxdeck.engine.layers.lora import choose_adapters
 from maxdeck.engine.layers.moe.router import Router
 from maxdeck.engine.layers.scopes import scope_name, scope_submodules
 from maxdeck.engine.parallel import pipeline
@@ -103,6 +104,7 @@ class Stack(nnx.Module):
             own = layer_context(ctx, index, shared)
             with jax.named_scope(f"layer.{scope_name(block)}"):
                 own = replace(own, shown={"input": x}) if self.reports_activations else own
+            choose_adapters(block, ctx.adapters)
             x, cache = block(x, own, cache)
             if self.reports_activations:
                 for name, activation in {**(own.shown or {}), "output": x}.items():

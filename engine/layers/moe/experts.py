@@ -119,6 +119,10 @@ class Experts(nnx.Module):
             copies = jnp.broadcast_to(x[:, :, None], (*routes.experts.shape, x.shape[-1]))
             if self.shape.weights_inputs:
                 copies = (copies * routes.weights[..., None]).astype(x.dtype)
+        chosen = next((each.chosen for each in (gate, up, down) if each and each.chosen is not None), None)
+        if chosen is not None:  # Each token's choice of an adapter is sorted with it, as further columns.
+            columns = jnp.broadcast_to(chosen[:, :, None], (*routes.experts.shape, chosen.shape[-1]))
+            copies = jnp.concatenate([copies, columns.astype(x.dtype)], -1)
         shards = tuple(dict.fromkeys(layout.token_axes(x.shape) + self.dispatch.axes))
         by_token = layout.spec(x.shape[:2], ("batch", "length"))
         by_shard = as_spec([shards])
@@ -128,9 +132,12 @@ class Experts(nnx.Module):
 
         sharded_sort = layout.per_shard(sort, (by_token, by_token, as_spec([])), by_shard)
         rows, weights, plan, return_route = sharded_sort(copies, routes, jnp.int32(this_round.first))
-        hidden = self.shape.expert.activated(gate and gate(rows, plan, shards), up(rows, plan, shards))
+        if chosen is not None:
+            rows, chosen = jnp.split(rows, [x.shape[-1]], -1)
+        halves = [each and each(rows, plan, shards, chosen=chosen) for each in (gate, up)]
+        hidden = self.shape.expert.activated(*halves)
         # With the weights applied before the last projection, the backward pass does not need that one's results.
-        y = down(hidden, plan, shards, None if self.shape.weights_inputs else weights)
+        y = down(hidden, plan, shards, None if self.shape.weights_inputs else weights, chosen)
         put_back = layout.per_shard(self.dispatch.put_back, (by_shard, by_shard, by_shard, by_token), by_token)
         with jax.named_scope("combine"):
             return put_back(y, plan, return_route, routes.experts).sum(2, jnp.float32)
