@@ -2,16 +2,20 @@
 
 import ipaddress
 import socket
+import time
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from maxdeck.cli.options import Model, Overrides, parse_overrides
 from maxdeck.cli.output import say, tell
-from maxdeck.cli.progress import working
+from maxdeck.cli.progress import phases
 from maxdeck.engine.errors import InputError, first_line, require_extra
 from maxdeck.engine.infer.model_config import MEDIA_KEYS, TEMPLATE_KEYS, decoder_keys, inference_config
 from maxdeck.engine.notices import notice
+
+_WARM_UP_LINE_SECONDS = 10
 
 
 def serve(
@@ -48,7 +52,8 @@ def serve(
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             notice(f"Whoever can reach {host} can use this server. Set MAXDECK_API_KEY to ask for a key.")
-        with working("loading and compiling"):
+        with phases() as begin:
+            begin("opening the devices")
             devices = open_devices(config.hardware)
             from maxdeck.engine.data.media.placeholders import MediaReader
             from maxdeck.engine.infer.decoding import open_decoder
@@ -57,21 +62,23 @@ def serve(
             from maxdeck.engine.serve.app import Service
             from maxdeck.engine.serve.worker import DecodeWorker
 
+            begin("loading the tokenizer")
             tokenizer = required_tokenizer(config)
+            begin("loading the weights")
             decoding = open_decoder(config, devices, tokenizer)
-            with matmul_precision(config):
-                decoding.scheduler.warm_up()
         if not tokenizer.has_chat_template:
             notice(NO_TEMPLATE)
-        worker = DecodeWorker(decoding.scheduler, max_queue, matmul_precision(config))
+        worker = DecodeWorker(decoding.scheduler, max_queue, matmul_precision(config), _warm_up_reporter())
         slots = decoding.scheduler.slots
         stops = decoding.stop_ids, decoding.turn_end_ids
         reader = MediaReader.of(config, tokenizer, slots.length)
         service = Service(name or model, worker, reader, *stops, max_body_bytes, _log, api_key or "")
+        key_note = "with an API key" if api_key else "no API key"
         say(
             f"Serving {service.name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1 "
-            f"({slots.count} requests of {slots.length} tokens at a time, {'with an' if api_key else 'no'} API key)."
+            f"(requests at a time: {slots.count}, context: {slots.length} tokens, {key_note})."
         )
+        tell("compiling:", "Requests are answered already, and may wait for a shape to compile.", "dim")
         service.run(listener)
 
 
@@ -83,6 +90,22 @@ def _listening(host: str, port: int) -> socket.socket:
     except (OSError, TypeError) as error:
         cause = first_line(error).partition(" (while")[0]
         raise InputError(f"Cannot listen on {host}, port {port}: {cause}. Set another --port or --host.") from error
+
+
+def _warm_up_reporter() -> Callable[[int, int], None]:
+    """Returns a function that prints how many shapes are compiled: now and then, and at the end."""
+    began = printed_at = time.monotonic()
+
+    def report(done: int, total: int) -> None:
+        nonlocal printed_at
+        now = time.monotonic()
+        if done == total:
+            tell("compiled:", f"{done} of {total} shapes, after {now - began:.0f} s.", "dim")
+        elif now - printed_at > _WARM_UP_LINE_SECONDS:
+            printed_at = now
+            tell("compiling:", f"{done} of {total} shapes.", "dim")
+
+    return report
 
 
 def _log(line: str) -> None:

@@ -56,7 +56,10 @@ class Service:
     _began: int = field(default_factory=lambda: int(time.time()))
     # Long texts are tokenized off the loop, and one at a time, which bounds their memory.
     _reader: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, 1))
-    _metrics: metrics.Metrics = field(default_factory=metrics.Metrics)
+
+    @cached_property
+    def _metrics(self) -> metrics.Metrics:
+        return metrics.Metrics(self.worker)
 
     @cached_property
     def _model(self) -> ServedModel:

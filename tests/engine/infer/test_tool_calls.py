@@ -26,6 +26,7 @@ SYNTAXES = {
     "qwen3_coder": "Qwen XML",
     "qwen3_coder_v2": "Qwen XML",
     "qwen3_5_think": "Qwen XML",
+    "qwen3_5_nothink": "Qwen XML",
     "qwen3_6": "Qwen XML",
     "llama3_1": "Llama",
     "llama3_2": "Llama",
@@ -34,6 +35,7 @@ SYNTAXES = {
     "mistral_medium_3_5": "Mistral",
     "gemma4": "Gemma",
     "gemma4_v5": "Gemma",
+    "gemma4_v10": "Gemma",
     "gptoss": "Harmony",
     "deepseekv3_v2": "DeepSeek V3",
     "deepseekv3_v6": "DeepSeek V3.1",
@@ -136,8 +138,9 @@ def is_accepted(grammar, chat, turn, text):
 
 
 def assert_round_trip(chat):
+    options = ChatOptions(TOOLS, template_variables={"enable_thinking": True})
     calls = CALLS if chat.call_syntax.is_parallel else CALLS[:1]
-    turn, text = written_reply(chat, calling(calls, reasoning_content="Hm, <so>."), ChatOptions(TOOLS))
+    turn, text = written_reply(chat, calling(calls, reasoning_content="Hm, <so>."), options)
     expected = ("Hm, <so>." if "Hm" in text else "", "", calls)
     assert all(parsed(turn.reply_format, text[:cut], text[cut:]) == expected for cut in range(len(text)))
     assert parsed(turn.reply_format, *text) == expected
