@@ -1,5 +1,6 @@
 """Trains a tiny model by heart on one conversation, in which it reasons, calls a tool twice, and answers."""
 
+from contextlib import contextmanager
 from functools import cache
 from tempfile import TemporaryDirectory
 
@@ -21,6 +22,17 @@ MESSAGES = [
 _TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|im_start|>", "<|im_end|>"]
 
 
+@contextmanager
+def _one_thread():
+    """Keeps PyTorch's threads from spinning on each other when the cores are busy."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 @cache
 def _trained():
     with TemporaryDirectory() as folder:
@@ -36,7 +48,7 @@ def _trained():
         end = ids[0].tolist().index(263, start) + 1
         labels[0, start:end] = ids[0, start:end]
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    with torch.enable_grad():
+    with torch.enable_grad(), _one_thread():
         for _ in range(500):
             loss = model(ids, labels=labels).loss
             if loss * (labels >= 0).sum() < 0.5:  # Then every token has a probability above a half.

@@ -1,6 +1,7 @@
 """Tools, structured output, reasoning, logit_bias and metrics in `maxdeck serve`, as OpenAI's client meets them."""
 
 import json
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -77,7 +78,13 @@ def server(tmp_path_factory):
     tokenizer.chat_template = published("qwen3")
     tokenizer.save_pretrained(folder / "model")
     with serving(
-        folder / "model", folder / "log", "--name", "m", "decode_slots=4", "max_target_length=2048"
+        folder / "model",
+        folder / "log",
+        "--name",
+        "m",
+        "decode_slots=4",
+        "max_target_length=2048",
+        "kv_cache_tokens=2048",
     ) as running:
         running.tokenizer = tokenizer
         yield running
@@ -255,18 +262,19 @@ def test_refusals_name_their_cause(server):
     )
 
 
-def test_metrics_agree_with_what_clients_saw(server):
-    def scrape():
-        text = server.client.get(f"http://127.0.0.1:{server.port}/metrics", cast_to=str)
-        samples = (x for family in exposition.text_string_to_metric_families(text) for x in family.samples)
-        return Counter({(x.name.removeprefix("maxdeck_"), *x.labels.values()): x.value for x in samples})
+def scrape(server):
+    text = server.client.get(f"http://127.0.0.1:{server.port}/metrics", cast_to=str)
+    samples = (x for family in exposition.text_string_to_metric_families(text) for x in family.samples)
+    return Counter({(x.name.removeprefix("maxdeck_"), *x.labels.values()): x.value for x in samples})
 
-    before = scrape()
+
+def test_metrics_agree_with_what_clients_saw(server):
+    before = scrape(server)
     options = {"model": "m", "prompt": "the same long beginning " * 8, "max_tokens": 5}
     usages = [server.client.completions.create(n=n, **options).usage for n in (1, 2)]
     with pytest.raises(openai.BadRequestError):
         server.client.completions.create(model="m", prompt=[])
-    gained = scrape() - before
+    gained = scrape(server) - before
     assert [gained["requests_total", "/v1/completions", status] for status in ("200", "400")] == [2, 1]
     assert gained["prompt_tokens_total",] == sum(x.prompt_tokens for x in usages)
     assert gained["generated_tokens_total",] == sum(x.completion_tokens for x in usages)
@@ -276,10 +284,24 @@ def test_metrics_agree_with_what_clients_saw(server):
     endless = {"max_tokens": 1800, "n": 60, "stream": True, "extra_body": {"ignore_eos": True}}
     with server.client.completions.create(**options | endless) as stream:
         next(stream)
-        busy = scrape()
+        busy = scrape(server)
         assert busy["requests_running",] > 0 and busy["requests_waiting",] > 0
-    wait_until(lambda: scrape()["requests_total", "/v1/completions", "499"], server.process)
-    assert scrape()["requests_running",] == scrape()["requests_waiting",] == 0
+    wait_until(lambda: scrape(server)["requests_total", "/v1/completions", "499"], server.process)
+    assert scrape(server)["requests_running",] == scrape(server)["requests_waiting",] == 0
+
+
+def test_metrics_show_a_full_cache_and_preemptions(server):
+    before = scrape(server)
+    prompts = [[first] * 500 for first in range(4)]  # They fit the cache until they grow.
+    server.client.completions.create(model="m", prompt=prompts, max_tokens=40, extra_body={"ignore_eos": True})
+    after = scrape(server)
+    assert after["preemptions_total",] > before["preemptions_total",] and 0.25 < after["kv_cache_usage_ratio",] <= 1
+
+
+@pytest.mark.slow
+def test_progress_is_shown_and_the_server_listens_before_it_has_compiled(trained):
+    wait_until(lambda: "compiled:" in trained.log.read_text(), trained.process)
+    assert re.search(r"(?s)loading the weights.*Serving m.*compiled: (\d+) of \1 shapes", trained.log.read_text())
 
 
 @pytest.mark.slow
