@@ -27,10 +27,10 @@ def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
     settings = config.decode
     prompt = config.run.prompt
     temperature, top_k, top_p = _sampling(settings)
-    from maxdeck.engine.parallel.devices import open_devices
+    from maxdeck.engine.infer.on_hosts import inference_devices
+    from maxdeck.engine.parallel import hosts
 
-    with working("generating"):
-        devices = open_devices(config.hardware)
+    with working("generating"), inference_devices(config, prompt, config.run.init_weights_seed) as devices:
         from maxdeck.engine.infer.decoding import open_decoder, slot_length
         from maxdeck.engine.infer.loading import matmul_precision, tokenize_rows, with_media
         from maxdeck.engine.infer.requests import GenerationRequest
@@ -54,6 +54,8 @@ def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
             (reply,) = decoding.scheduler.run(
                 [GenerationRequest(ids, length - prefill_length, sampling, ends, seed=seed, media=placed)]
             )
+    if not hosts.is_first():
+        return
     if as_json:
         print_json({"output_ids": reply.ids, "text": reply.text})
     else:

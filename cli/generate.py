@@ -28,7 +28,7 @@ from maxdeck.cli.options import (
 from maxdeck.cli.output import print_json, say
 from maxdeck.cli.progress import counted, working
 from maxdeck.engine.errors import InputError, short_list
-from maxdeck.engine.infer.model_config import MEDIA_KEYS, decoder_keys, inference_config
+from maxdeck.engine.infer.model_config import HOST_KEYS, MEDIA_KEYS, decoder_keys, inference_config
 from maxdeck.engine.notices import notice
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def generate(
     media = read_attachments(image=images, video=videos, audio=sounds)
     if media and prompt is None:
         raise InputError("--image, --video and --audio go with --prompt TEXT. Give that, and no --input.")
-    text_keys = (*decoder_keys(), *MEDIA_KEYS) if media else decoder_keys()
+    text_keys = (*decoder_keys(), *HOST_KEYS, *(MEDIA_KEYS if media else ()))
     used_keys = SAMPLING_KEYS if output else text_keys
     config = inference_config(
         model, with_multimodal_for(media, parse_overrides(overrides, TEXT_HINT)), used_keys, takes_video=True
@@ -126,10 +126,11 @@ def generate(
     check_sampling(*settings, seed)
     if logprobs and not as_json:
         notice("--logprobs has no effect without --json.")
-    from maxdeck.engine.parallel.devices import open_devices
+    from maxdeck.engine.infer.on_hosts import inference_devices
+    from maxdeck.engine.parallel import hosts
 
-    with working("generating"):
-        devices = open_devices(config.hardware)
+    given = [content for _, content in rows], media, max_new_tokens, settings, seed, ignore_eos, stop
+    with working("generating"), inference_devices(config, *given) as devices:
         from maxdeck.engine.infer.decoding import MAX_DEFAULT_SLOTS, length_for, open_decoder
         from maxdeck.engine.infer.loading import matmul_precision, tokenize_rows, with_media
         from maxdeck.engine.infer.requests import GenerationRequest
@@ -151,6 +152,8 @@ def generate(
                     GenerationRequest(ids, *common, n, media=placed) for n, ids in enumerate(prompts)
                 )
             )
+    if not hosts.is_first():
+        return
     if drafted := sum(reply.drafted_tokens for reply in replies):
         notice(f"The model accepted {sum(reply.accepted_tokens for reply in replies)} of {drafted} drafted tokens.")
     for ids, reply in zip(prompts, replies, strict=True):

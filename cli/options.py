@@ -16,10 +16,6 @@ from maxdeck.tui.terminal import DisplayOptions
 if TYPE_CHECKING:
     from maxdeck.engine.data.chat.attachments import Attachment
 
-if TYPE_CHECKING:
-    pass
-
-
 MODEL_HELP = "A Hugging Face id or folder, a PEFT adapter, or a run or checkpoint of maxdeck or MaxText."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 Overrides = Annotated[

@@ -12,7 +12,7 @@ from maxdeck.cli.output import print_json
 from maxdeck.cli.progress import working
 from maxdeck.cli.score_tables import Result, print_scores
 from maxdeck.engine.errors import InputError, short_list
-from maxdeck.engine.infer.model_config import TEMPLATE_KEYS, inference_config
+from maxdeck.engine.infer.model_config import HOST_KEYS, TEMPLATE_KEYS, inference_config
 from maxdeck.engine.infer.scores import DEFAULT_TOP_TOKENS
 
 if TYPE_CHECKING:
@@ -63,12 +63,15 @@ def score(
     rows = _rows(text, prompt, candidates or [], input_file)
     rows = _as_user_turns(rows) if chat else rows
     uses_scheduler = top > 0 or any(row.is_prompt for row in rows)
-    config = inference_config(model, keys, (*_SCHEDULER_KEYS, *TEMPLATE_KEYS) if uses_scheduler else ())
-    from maxdeck.engine.parallel.devices import open_devices
+    scheduler_keys = (*_SCHEDULER_KEYS, *TEMPLATE_KEYS) if uses_scheduler else ()
+    config = inference_config(model, keys, (*HOST_KEYS, *scheduler_keys))
+    from maxdeck.engine.infer.on_hosts import inference_devices
+    from maxdeck.engine.parallel import hosts
 
-    with working("scoring"):
-        devices = open_devices(config.hardware)
+    with working("scoring"), inference_devices(config, [row._replace(where="") for row in rows], top) as devices:
         results = _scheduled(config, devices, rows, top) if uses_scheduler else _in_batches(config, devices, rows)
+    if not hosts.is_first():
+        return
     if as_json:
         for result in results:
             print_json(result)

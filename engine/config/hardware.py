@@ -109,6 +109,9 @@ class HostsConfig(Section):
     )
     process_id: Whole | None = key(None, "This process's index among them, from 0.")
     skip_jax_distributed_system: bool = key(False, "Run on this host alone, even on a pod or under srun.")
+    decode_on_all_hosts: bool = key(
+        False, "On a pod or under srun, spread the model of generate, decode, score, eval or serve over all the hosts."
+    )
     jax_distributed_initialization_timeout: Annotated[Count, Field(le=86400)] = key(
         300, "Seconds to wait for every host to start."
     )

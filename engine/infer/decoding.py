@@ -22,6 +22,7 @@ from maxdeck.engine.infer.slots import CHUNK_TOKENS, PAGE_SIZE, Slots, cache_siz
 from maxdeck.engine.infer.speculative import Drafter
 from maxdeck.engine.models.common.compute_options import device_memory_bytes
 from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel import hosts
 from maxdeck.engine.text import size
 
 MAX_DEFAULT_SLOTS = 128
@@ -166,7 +167,7 @@ def cache_capacity(
         sizes = (cache_size(x.model, slots, length, pages, chunk, in_int8=settings.quantize_kvcache) for x in models)
         return device_bytes([each.model.layers.stored_caches(size) for each, size in zip(models, sizes, strict=True)])
 
-    memory = device_memory_bytes(layout)
+    memory = min(hosts.exchange(device_memory_bytes(layout), topic="memory").values())  # All must choose alike.
     free = max(0, memory - device_bytes([each.arrays for each in models]))
     budget = min(free / 2, memory * _CPU_CACHE_SHARE) if layout.platform == "cpu" else free / 2
     slot_bytes = cache_bytes(1, 0)  # Ring buffers and recurrent states.

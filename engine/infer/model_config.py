@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from maxdeck.engine.formats.models import StoredModel
 
 MEDIA_KEYS = ("image_placeholder", "video_placeholder", "audio_placeholder", "max_image_tokens", "max_video_tokens")
+HOST_KEYS = (
+    *("decode_on_all_hosts", "coordinator_address", "num_processes", "process_id"),
+    *("jax_distributed_initialization_timeout", "jax_distributed_heartbeat_timeout"),
+)
 TEMPLATE_KEYS = ("chat_template", "chat_template_path")
 
 

@@ -31,7 +31,7 @@ def score(model: Decoder, arrays: Arrays, rows: Sequence[Sequence[int]]) -> list
     if model.shape.blocks:
         raise InputError(NO_SCORES)
     check_length(model, max(map(len, rows), default=0) - 1)
-    compute = jax.jit(partial(score_tokens, model))
+    compute = jax.jit(partial(score_tokens, model), out_shardings=model.build.layout.replicated)
     results: list[list[float]] = [[] for _ in rows]
     by_length: dict[int, list[int]] = {}
     for index, row in enumerate(rows):

@@ -110,10 +110,10 @@ def keep_to_this_worker() -> None:
 
 
 @contextlib.contextmanager
-def connected_hosts(place: ProcessInfo, config: HostsConfig, folder: Path) -> Iterator[None]:
+def connected_hosts(place: ProcessInfo, config: HostsConfig, folder: Path | None) -> Iterator[None]:
     """Connects the hosts for the duration of the block. Enter it before `open_devices`.
 
-    No host leaves before all have finished, and a host that fails tells the others.
+    No host leaves before all have finished, and a host that fails tells the others. All must be able to see `folder`.
     """
     if place.count == 1:
         yield
@@ -124,13 +124,14 @@ def connected_hosts(place: ProcessInfo, config: HostsConfig, folder: Path) -> It
         raise JobError(f"Could not join the other hosts: {first_line(error)}") from error
     output = gloo_filtered() if place.uses_gloo else contextlib.nullcontext()
     with output, hosts.leaving_together(config.jax_distributed_heartbeat_timeout):
-        _require_shared(folder)
+        if folder is not None:
+            _require_shared(folder)
         # Each host has resolved its models to read the config, and a branch may have moved in between.
         with hub.among_hosts(hosts.from_first(hub.snapshots, topic="commits"), hosts.computed_once):
             yield
 
 
-def _connect(place: ProcessInfo, config: HostsConfig, folder: Path) -> None:
+def _connect(place: ProcessInfo, config: HostsConfig, folder: Path | None) -> None:
     import jax
 
     timeout = config.jax_distributed_initialization_timeout
@@ -151,7 +152,10 @@ def _connect(place: ProcessInfo, config: HostsConfig, folder: Path) -> None:
             shutdown_timeout_seconds=heartbeat,
         )
 
-    with membership.announce_waiting(folder, place.index, place.count) as absent:
+    announced = (
+        membership.announce_waiting(folder, place.index, place.count) if folder else contextlib.nullcontext(list)
+    )
+    with announced as absent:
 
         def report() -> None:
             missing = absent()
