@@ -161,7 +161,7 @@ def _unwrapped(line: str) -> str:
 def _typed_lines() -> Iterator[str]:
     from prompt_toolkit import PromptSession
 
-    tell("chat:", f"{_HELP} Ctrl-C stops an answer.", "dim")
+    tell("chat:", f"Ctrl-C stops an answer. {_HELP}", "dim")
     session = PromptSession[str]([("bold", "> ")])
     with suppress(EOFError):
         while True:
