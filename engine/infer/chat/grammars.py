@@ -142,7 +142,8 @@ def _calls(lark: LarkWriter, syntax: CallSyntax, tools: Sequence[Tool], is_paral
     call = f"{named} {lark.literal(syntax.tail)}"
     start = syntax.opening + before_name
     tag = syntax.triggers[0] if start.startswith(syntax.triggers[0]) else syntax.opening
-    first = f"{lark.until(tag)} {lark.literal(start[len(tag) :])}" if may_talk else lark.literal(start)
+    space = f"({lark.literal(syntax.optional_space)})?" if syntax.optional_space else ""
+    first = f"{lark.until(tag) if may_talk else lark.literal(tag)} {space} {lark.literal(start[len(tag) :])}"
     if "{" in syntax.triggers:
         first = f"({lark.literal(syntax.triggers[0])})? {first}"
     more = f"({lark.literal(syntax.separator + before_name)} {call})*" if is_parallel and syntax.is_parallel else ""

@@ -36,6 +36,7 @@ class CallSyntax:
     tail: str = ""
     arguments: ArgumentFormat = field(default_factory=JsonArguments)
     opening: str = ""
+    optional_space: str = ""  # What only some models write after the tag that begins their calls.
     separator: str = ""
     closing: str = ""
     head_pattern: str = ""  # The regular expression of a head that models write in several ways.
@@ -136,7 +137,14 @@ CALL_SYNTAXES = (
         turn_end="<|observation|>",
     ),
     JsonCallSyntax(
-        "Mistral list", ("[TOOL_CALLS]",), _JSON_HEAD, "}", opening="[TOOL_CALLS][", separator=", ", closing="]"
+        "Mistral list",
+        ("[TOOL_CALLS]",),
+        _JSON_HEAD,
+        "}",
+        opening="[TOOL_CALLS][",
+        optional_space=" ",
+        separator=", ",
+        closing="]",
     ),
     CallSyntax(
         "Mistral",

@@ -213,7 +213,7 @@ def test_whatever_a_forced_grammar_allows_is_a_valid_call(name, has_tokens):
 
 
 # GPT-OSS's template orders a call's tags otherwise than its model and the grammar do.
-@pytest.mark.parametrize("name", [x for x in ONE_OF_EACH if x != "gptoss"])
+@pytest.mark.parametrize("name", [*(x for x in ONE_OF_EACH if x != "gptoss"), "mistral_7b_v0_3"])
 def test_a_strict_grammar_allows_text_and_what_the_template_writes(name):
     chat = chat_format(published(name))
     syntax = chat.call_syntax
