@@ -9,9 +9,10 @@ A call holds the new tokens of several sequences, one after another. Every kerne
 and returns [tokens, heads, dim]. The result for a padding token is finite, and means nothing.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from jax import Array
 from maxdeck.kernels.attention import MASKED, group_heads, masked_attention, softcap, ungroup_heads
 
 QUERY_BLOCK = 32  # The most tokens of one sequence that attend together.
+Sums = tuple[Array, Array, Array]
 
 
 @jax.tree_util.register_dataclass
@@ -44,11 +46,17 @@ class Pages:
 
     def read(self, ids: Array) -> tuple[Array, Array]:
         """Returns the dequantized keys and values [rows, kv_heads, positions, dim] in the pages `ids` [rows, count]."""
-        found = self.entries.at[ids].get(mode="clip")
-        if self.scales is not None:
-            found = found * self.scales.at[ids].get(mode="clip")[..., None]
-        found = found.reshape(len(ids), -1, self.kv_heads, 1 + self.has_values, found.shape[-1])
-        return found[:, :, :, 0].swapaxes(1, 2), found[:, :, :, -1].swapaxes(1, 2)
+
+        def part(number: int) -> Array:
+            heads = jnp.arange(self.kv_heads)[:, None] * (1 + self.has_values) + number
+            place = ids[:, None], slice(None), heads  # One gather also puts the heads first.
+            found = self.entries.at[place].get(mode="clip")
+            if self.scales is not None:
+                found = found * self.scales.at[place].get(mode="clip")[..., None]
+            return found.reshape(len(ids), self.kv_heads, -1, found.shape[-1])
+
+        keys = part(0)
+        return keys, part(1) if self.has_values else keys
 
 
 class Queries(NamedTuple):
@@ -62,15 +70,21 @@ class Queries(NamedTuple):
     earliest: Array  # [tokens]: the first position that each token attends to.
     latest: Array  # [tokens]: the last such position, or -1 for padding.
     spans: Array
-    singles: Array  # The spans of one token, in order of their positions.
+    singles: Array  # The spans of one token, by position. Those that share their first page are neighbours.
     blocks: Array  # The other spans, cut into blocks of at most QUERY_BLOCK tokens.
 
 
 def query_tiles(
-    spans: Sequence[tuple[int, int]], positions: np.ndarray, most_spans: int, has_blocks: bool = True
+    spans: Sequence[tuple[int, int]], positions: np.ndarray, tables: np.ndarray, has_blocks: bool = True
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns the `spans`, `singles` and `blocks` of `Queries`, in shapes that do not depend on the spans."""
-    singles = sorted((span for span in spans if span[1] == 1), key=lambda span: positions[span[0]])
+    most_spans = len(tables)
+    by_first_page = defaultdict[int, list[tuple[int, int]]](list)
+    for span, page in zip(spans, tables[:, 0].tolist(), strict=False):
+        if span[1] == 1:
+            by_first_page[page].append(span)
+    groups = sorted(by_first_page.values(), key=lambda group: positions[group[0][0]])
+    singles = [span for group in groups for span in group]
     blocks = [
         (start + offset, min(QUERY_BLOCK, count - offset))
         for start, count in spans
@@ -104,7 +118,7 @@ class LoopSizes(NamedTuple):
     keys: int
 
 
-CPU_SIZES = LoopSizes(singles=4, blocks=1, keys=64)  # What an iteration reads should fit the processor's cache.
+CPU_SIZES = LoopSizes(singles=8, blocks=1, keys=64)  # What an iteration reads should fit the processor's cache.
 ACCELERATOR_SIZES = LoopSizes(singles=32, blocks=16, keys=256)
 
 
@@ -126,10 +140,11 @@ def blockwise_paged_attention(
             starts, counts = jax.lax.dynamic_slice_in_dim(tiles, number * at_once, at_once).T
             is_real = jnp.arange(width) < counts[:, None]
             tokens = jnp.where(is_real, starts[:, None] + jnp.arange(width), starts[:, None])
-            visible = queries.earliest[tokens], jnp.where(is_real, queries.latest[tokens], -1)
+            earliest = jnp.where(is_real, queries.earliest[tokens], queries.tables.shape[1] * pages.size)
+            latest = jnp.where(is_real, queries.latest[tokens], -1)
             tables = queries.tables[queries.token_spans[starts]]
             grouped = group_heads(q[tokens], pages.kv_heads)
-            result = _online_softmax(grouped, pages, tables, *visible, pages_at_once, sinks, scale, cap)
+            result = _online_softmax(grouped, pages, tables, earliest, latest, pages_at_once, sinks, scale, cap)
             return output.at[jnp.where(is_real, tokens, len(q))].set(ungroup_heads(result), mode="drop")
 
         at_once = min(at_once, len(tiles))
@@ -156,27 +171,40 @@ def _online_softmax(
 ) -> Array:
     """Attends q [rows, kv_heads, group, queries, dim] to the positions from `earliest` to `latest` [rows, queries].
 
-    The loop carries a running maximum, a sum of weights and a sum of weighted values.
+    The loops carry a running maximum, a sum of weights and a sum of weighted values. The first pages of single tokens
+    are read only once if all the rows have the same ones, as the samples of one prompt do (cascade attention).
     """
-    first_pages = earliest[:, :1] // pages.size
     keys = pages_at_once * pages.size
 
-    def add_pages(number: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        old_max, total, output = sums
-        starts = first_pages + number * pages_at_once
-        k, v = pages.read(jnp.take_along_axis(tables, starts + jnp.arange(pages_at_once), 1, mode="clip"))
-        positions = (starts * pages.size + jnp.arange(keys))[:, None]
-        mask = (positions >= earliest[..., None]) & (positions <= latest[..., None])
-        scores = scale * jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=jnp.float32)
-        scores = jnp.where(mask[:, None, None], softcap(scores, cap), MASKED)
-        row_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
-        weights = jnp.exp(scores - row_max)
-        rescale = jnp.exp(old_max - row_max)
-        weighted = jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
-        return row_max, total * rescale + weights.sum(-1, keepdims=True), output * rescale + weighted
+    def add_pages(q: Array, tables: Array, earliest: Array, latest: Array, sums: Sums) -> Sums:
+        first_pages = earliest.min(1, keepdims=True) // pages.size
+
+        def add_next(number: Array, sums: Sums) -> Sums:
+            old_max, total, output = sums
+            starts = first_pages + number * pages_at_once
+            k, v = pages.read(jnp.take_along_axis(tables, starts + jnp.arange(pages_at_once), 1, mode="clip"))
+            positions = (starts * pages.size + jnp.arange(keys))[:, None]
+            mask = (positions >= earliest[..., None]) & (positions <= latest[..., None])
+            scores = scale * jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=jnp.float32)
+            scores = jnp.where(mask[:, None, None], softcap(scores, cap), MASKED)
+            row_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
+            weights = jnp.exp(scores - row_max)
+            rescale = jnp.exp(old_max - row_max)
+            weighted = jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
+            return row_max, total * rescale + weights.sum(-1, keepdims=True), output * rescale + weighted
+
+        return jax.lax.fori_loop(0, (latest - first_pages * pages.size).max() // keys + 1, add_next, sums)
+
+    def rows_as_queries(tree: Any) -> Any:
+        return jax.tree.map(lambda x: x.swapaxes(0, 3), tree)
 
     ones = jnp.ones((*q.shape[:-1], 1))
-    row_max = ones * (MASKED if sinks is None else sinks.reshape(*q.shape[1:3], 1, 1))
-    count = (latest - first_pages * pages.size).max() // keys + 1
-    _, total, output = jax.lax.fori_loop(0, count, add_pages, (row_max, ones, jnp.zeros(q.shape)))
+    sums = ones * (MASKED if sinks is None else sinks.reshape(*q.shape[1:3], 1, 1)), ones, jnp.zeros(q.shape)
+    if len(q) > 1 and q.shape[3] == 1:
+        is_same = ((tables == tables[0]) | (latest < 0)).all(0)
+        shared = pages.size * jnp.cumprod(is_same).sum()
+        visible = earliest.T, jnp.minimum(latest, shared - 1).T
+        sums = rows_as_queries(add_pages(rows_as_queries(q), tables[:1], *visible, rows_as_queries(sums)))
+        earliest = jnp.maximum(earliest, shared)
+    _, total, output = add_pages(q, tables, earliest, latest, sums)
     return (output / total).astype(q.dtype)

@@ -68,7 +68,7 @@ def arrange(
             firsts[slot] = shard * size + first
             spans.append((first, count))
             first += width if has_rows else count
-        tiles.append(query_tiles(spans, positions[shard], most_spans, has_blocks=width > 1))
+        tiles.append(query_tiles(spans, positions[shard], tables[shard][span_slots[shard]], has_blocks=width > 1))
     index = dict(zip(("spans", "singles", "blocks"), map(np.concatenate, zip(*tiles, strict=True)), strict=True))
     index["tables"] = np.concatenate([table[slots] for table, slots in zip(tables, span_slots, strict=True)])
     index["slots"] = span_slots.ravel()

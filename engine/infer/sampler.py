@@ -13,6 +13,7 @@ from jax import Array
 
 MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 320
+_GROUP_SIZE = 256
 
 
 @jax.tree_util.register_dataclass
@@ -55,9 +56,12 @@ def _keep_at_least(logits: Array, threshold: Array) -> Array:
 
 
 def _draw(logits: Array, seed: Array, stream: Array, position: Array) -> Array:
-    return jax.random.categorical(
-        jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), position), logits
-    )
+    """Draws a group of tokens by its probability, and then a token in it, which takes few random numbers."""
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), position)
+    groups = jnp.pad(logits, (0, -len(logits) % _GROUP_SIZE), constant_values=-jnp.inf).reshape(-1, _GROUP_SIZE)
+    noise = jax.random.gumbel(key, (len(groups) + _GROUP_SIZE,))
+    group = (jax.nn.logsumexp(groups, -1) + noise[_GROUP_SIZE:]).argmax()
+    return group * _GROUP_SIZE + (groups[group] + noise[:_GROUP_SIZE]).argmax()
 
 
 @jax.jit(static_argnames="sampling")

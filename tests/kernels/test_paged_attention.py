@@ -29,6 +29,7 @@ VARIANTS = {
     "window": {"window": 21, "cap": 3.0},
     "rows": {"has_rows": True},
     "decoding": {"spans": {0: (150, 1), 3: (16, 1), 4: (15, 1)}},
+    "samples": {"spans": {0: (150, 1), 1: (81, 1), 3: (97, 1)}, "shared_pages": 5, "window": 100},
     "sinks": {"has_sinks": True, "heads": 6},
     "latent": {"has_values": False, "kv_heads": 1},
     "int8": {"in_int8": True},
@@ -38,6 +39,8 @@ VARIANTS = {
 def case(spans=SPANS, heads=4, kv_heads=2, dim=16, window=None, cap=None, dtype=jnp.float32, **kinds):
     """Returns a kernel's arguments, with the pages of each sequence scattered over the cache."""
     tables = np.random.default_rng(0).permutation(6 * PAGES).astype(np.int32).reshape(6, PAGES)
+    shared = kinds.get("shared_pages", 0)
+    tables[:, :shared] = tables[0, :shared]
     pieces, starts = ({slot: f(*span) for slot, span in spans.items()} for f in (lambda _, n: [0] * n, lambda x, _: x))
     index = arrange(pieces, starts, [tables], kinds.get("has_rows", False), "cpu").index_arrays
     latest = index["positions"].ravel()

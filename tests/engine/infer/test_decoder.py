@@ -194,6 +194,15 @@ def test_draws_follow_the_probabilities_and_equal_the_plain_forms():
     np.testing.assert_array_equal(tokens, sampler.sample(logits, np.uint32(0), *given[2:4], settings))
 
 
+def test_draws_follow_the_probabilities_across_groups_of_tokens():
+    probabilities = np.zeros(600)
+    probabilities[[0, 255, 256, 300, 512, 599]] = 0.3, 0.1, 0.05, 0.25, 0.1, 0.2
+    logits = jnp.tile(jnp.log(probabilities), (4000, 1))
+    tokens = sampler.choose(logits, controls([Sampling(1.0)] * 4000, position=7), None, 0).tokens
+    assert probabilities[tokens].all()
+    np.testing.assert_allclose(np.bincount(tokens) / 4000, probabilities, atol=0.02)
+
+
 def test_penalties_are_transformers_and_openais():
     (logits,), seen = normal(0, (1, 9)), [1, 2, 2, 3, 3, 3, 8]
     settings = Sampling(repetition_penalty=1.7, frequency_penalty=0.3, presence_penalty=0.2)
