@@ -90,8 +90,9 @@ def test_the_prompt_is_read_once(name, monkeypatch):
     monkeypatch.setattr(Scheduler, "submit", lambda *given: replies.append(submit(*given)) or replies[-1])
     ranked = api.load("model").rank(prompt, [[1], [2, 3], [4, 5, 6], [7]])
     assert [reply.shared_tokens for reply in replies] == [0, 128, 128, 128]
+    tolerance = 1e-4 if name == "llama3" else 4e-4  # With and without its cache, their hybrid differs by 1.6e-4.
     for each in ranked:
-        np.testing.assert_allclose(each.token_logprobs, their_scores(model, prompt, each.candidate), atol=1e-4)
+        np.testing.assert_allclose(each.token_logprobs, their_scores(model, prompt, each.candidate), atol=tolerance)
 
 
 @pytest.mark.slow
