@@ -222,6 +222,8 @@ def continuous_batching(options, _):
 
 def llama_cpp(options, stack):
     """Runs llama.cpp's server on maxdeck's exports. One request is run only at the precision of maxdeck's weights."""
+    from transformers import AutoTokenizer
+
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -232,9 +234,13 @@ def llama_cpp(options, stack):
         subprocess.run([sys.executable, "-P", "-m", "maxdeck", *convert], check=True, capture_output=True)
         return file
 
+    # The server answers with an error if a text is not valid UTF-8, so it may not choose a part of a character.
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    banned = [[token, False] for token in range(len(tokenizer)) if "\ufffd" in tokenizer.decode(token)]
+
     def ask(address, samples, request):
         body = {"prompt": request[0], "n_predict": request[1], "n_cmpl": samples, "cache_prompt": True}
-        body |= {"ignore_eos": True, "return_tokens": True}
+        body |= {"ignore_eos": True, "return_tokens": True, "logit_bias": banned}
         if samples > 1:
             body |= {"temperature": 1, "samplers": ["temperature"]}
         else:
