@@ -105,7 +105,7 @@ def _paged_attention(
     tables = np.random.default_rng(0).permutation(len(spans) * count).reshape(-1, count)
     window = window and min(window, 200)
     earliest = np.maximum(positions - (window or 640) + 1, 0)
-    arrays = tables, token_spans, earliest, positions, *query_tiles(spans, positions, len(spans))
+    arrays = tables, token_spans, earliest, positions, *query_tiles(spans, positions, tables)
     queries = Queries._make(jnp.asarray(x, jnp.int32) for x in arrays)
 
     def called(kernel: Callable[..., Array]) -> Callable[..., Array]:

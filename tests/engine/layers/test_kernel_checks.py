@@ -45,6 +45,15 @@ def test_each_tpu_kernel_passes_and_is_then_not_run_again(key, monkeypatch):
     assert "it ran" in checked(wanted, key)[1]
 
 
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
+def test_the_paged_kernel_for_gpus_passes_unless_it_is_wrong(monkeypatch):
+    key = "paged_attention_kernel"
+    wanted = build(paged_attention_kernel="triton")
+    assert name_in_use(with_working_kernels(wanted, {key: [(2, 1, 16, None, 64)]}), key) == "triton"
+    monkeypatch.setattr("maxdeck.kernels.paged_attention_gpu.triton_paged_attention", lambda q, *_, **__: q)
+    assert name_in_use(with_working_kernels(wanted, {key: [(2, 1, 16, 100, 64)]}), key) != "triton"
+
+
 @pytest.mark.parametrize(
     ("works", "expected"), [((8, None), ("cudnn", 8)), ((None,), ("cudnn", None)), ((), ("xla", 8))]
 )
