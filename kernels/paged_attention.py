@@ -118,7 +118,7 @@ class LoopSizes(NamedTuple):
     keys: int
 
 
-CPU_SIZES = LoopSizes(singles=8, blocks=1, keys=64)  # What an iteration reads should fit the processor's cache.
+CPU_SIZES = LoopSizes(singles=4, blocks=1, keys=64)  # What an iteration reads should fit the processor's cache.
 ACCELERATOR_SIZES = LoopSizes(singles=32, blocks=16, keys=256)
 
 
