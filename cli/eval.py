@@ -1,7 +1,8 @@
 """Defines `maxdeck eval`."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +14,7 @@ from maxdeck.cli.output import print_json, print_table, say
 from maxdeck.cli.progress import counted
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line, require_extra
 from maxdeck.engine.evaluate.plan import EvalPlan, EvalResults, as_scores, with_errors
-from maxdeck.engine.infer.model_config import TEMPLATE_KEYS, decoder_keys, found_model, inference_config
+from maxdeck.engine.infer.model_config import HOST_KEYS, TEMPLATE_KEYS, decoder_keys, found_model, inference_config
 from maxdeck.engine.notices import notice
 
 OptionalStrings = list[str] | None
@@ -64,29 +65,44 @@ def evaluate(
     elif include_path or num_fewshot is not None or chat or unsafe:
         notice("Without --tasks, only --limit has an effect on the scores.")
     asked = asdict(plan) | {"keys": {name: value for name, value in keys.items() if name != "hf_access_token"}}
-    evaluation = None
-    others = (*decoder_keys(), "max_target_length", "train_data_columns", "data_encoding")
-    for checkpoint in _watched(model, keys, asked) if watch else [_own_checkpoint(model, keys)]:
-        name = str(checkpoint or model)
-        try:
-            config = inference_config(name, keys, (*others, *TEMPLATE_KEYS))
-            with counted("loading") as progress:
-                if evaluation is None:
-                    from maxdeck.engine.parallel.devices import open_devices
-
-                    devices = open_devices(config.hardware)
-                    from maxdeck.engine.evaluate.evaluation import Evaluation
-
-                    evaluation = Evaluation(plan, config, devices)
-                else:
-                    evaluation.model.use_checkpoint(name)
-                results = evaluation.results(progress)
-        except InputError as error:
-            if not (watch and checkpoint) or (checkpoint.exists() and not isinstance(error, DamagedCheckpointError)):
-                raise
-            notice(f"Skipping {name}, which is damaged or was deleted meanwhile.")
-            continue
+    if watch and keys.keys() & HOST_KEYS:
+        raise InputError("--watch runs on one host. On several, evaluate one checkpoint at a time.")
+    checkpoints = _watched(model, keys, asked) if watch else [_own_checkpoint(model, keys)]
+    for checkpoint, results in _evaluated(model, keys, plan, checkpoints, skips_damaged=watch):
         _report(model, checkpoint, results, asked, as_json=as_json)
+
+
+def _evaluated(
+    model: str, keys: Mapping[str, Any], plan: EvalPlan, checkpoints: Iterable[Path | None], *, skips_damaged: bool
+) -> Iterator[tuple[Path | None, EvalResults]]:
+    """Yields the results for each checkpoint. On several hosts, only the first does."""
+    from maxdeck.engine.infer.on_hosts import inference_devices
+    from maxdeck.engine.parallel import hosts
+
+    evaluation = None
+    others = (*decoder_keys(), *TEMPLATE_KEYS, *HOST_KEYS, "max_target_length", "train_data_columns", "data_encoding")
+    with ExitStack() as stack:
+        for checkpoint in checkpoints:
+            name = str(checkpoint or model)
+            try:
+                config = inference_config(name, keys, others)
+                with counted("loading") as progress:
+                    if evaluation is None:
+                        devices = stack.enter_context(inference_devices(config, plan, checkpoint and checkpoint.name))
+                        from maxdeck.engine.evaluate.evaluation import Evaluation
+
+                        evaluation = Evaluation(plan, config, devices)
+                    else:
+                        evaluation.model.use_checkpoint(name)
+                    results = evaluation.results(progress)
+            except InputError as error:
+                is_lost = checkpoint and (isinstance(error, DamagedCheckpointError) or not checkpoint.exists())
+                if not (skips_damaged and is_lost):
+                    raise
+                notice(f"Skipping {name}, which is damaged or was deleted meanwhile.")
+                continue
+            if hosts.is_first():
+                yield checkpoint, results
 
 
 def _own_checkpoint(model: str, keys: Mapping[str, Any]) -> Path | None:

@@ -22,6 +22,7 @@ from maxdeck.engine.infer.decoding import (
     turn_ends,
 )
 from maxdeck.engine.infer.loading import load_arrays, matmul_precision
+from maxdeck.engine.infer.on_hosts import require_same_inputs
 from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
 from maxdeck.engine.infer.scheduler import Scheduler
 
@@ -59,6 +60,7 @@ class EvaluatedModel:
         self, what: str, requests: Sequence[GenerationRequest], most_slots: int = MAX_DEFAULT_SLOTS
     ) -> Iterator[GenerationReply]:
         """Yields the replies in the order of the requests, and reports progress under the label `what`."""
+        require_same_inputs([each.prompt for each in requests])
         longest = max((len(each.prompt) + each.max_new_tokens - 1 for each in requests), default=1)
         length = length_for(self.config, longest)
         count = max(1, min(most_slots, len(requests)))

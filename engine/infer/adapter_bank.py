@@ -47,15 +47,21 @@ def load_adapter_bank(model: Decoder, base: SourceModel, adapters: Sequence[Stor
     return read_arrays(InMemoryReader(factors), added)
 
 
-def _open_on(base: SourceModel, adapter: StoredModel) -> AdaptedReader:
-    """Opens an adapter on the given base. A LoRA run's record then proves that it was trained on those weights."""
-    stored = base.stored
+def with_base(adapter: StoredModel, base: StoredModel) -> StoredModel:
+    """Returns the adapter on this base, whichever it names. It refuses a model that is no adapter."""
     if isinstance(adapter, HuggingFaceModel | MaxdeckModel):
         # A run's name may be relative to base_output_directory.
-        place = str(stored.checkpoints[0]) if isinstance(stored, MaxdeckModel) else stored.name
+        place = str(base.checkpoints[0]) if isinstance(base, MaxdeckModel) else base.name
         adapter = replace(adapter, base_name=place)
     if not is_adapter(adapter):
         raise InputError(f"{adapter.name} is a whole model, and no LoRA adapter. Serve it on its own.")
+    return adapter
+
+
+def _open_on(base: SourceModel, adapter: StoredModel) -> AdaptedReader:
+    """Opens an adapter on the given base. A LoRA run's record then proves that it was trained on those weights."""
+    stored = base.stored
+    adapter = with_base(adapter, stored)
     settings = adapter.adapter_settings() if isinstance(adapter, HuggingFaceModel) else None
     named = str((settings or {}).get("base_model_name_or_path") or stored.name)
     if _last_part(named) != _last_part(stored.name):

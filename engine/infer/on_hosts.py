@@ -25,12 +25,17 @@ def inference_devices(config: Config, *inputs: object) -> Iterator[list["Device"
     if config.hosts.decode_on_all_hosts or config.hosts.num_processes:
         place = find_process_info(config.hosts, choose_platform(config.hardware, quiet=True))
     with connected_hosts(place, config.hosts, None):
-        if place.count > 1:
-            settings = config.decode, config.compute, config.parallel, config.data.max_target_length
-            digests = hosts.exchange(digest_of(repr((settings, inputs))), topic="inputs")
-            if others := [host for host, digest in digests.items() if digest != digests[0]]:
-                raise InputError(
-                    f"{hosts.named(others)} got other input or options than host0. Run the same command on every host, "
-                    "with the same files."
-                )
+        require_same_inputs(config.decode, config.compute, config.parallel, config.data.max_target_length, inputs)
         yield open_devices(config.hardware)
+
+
+def require_same_inputs(*inputs: object) -> None:
+    """Raises on every host unless all were given inputs with the same `repr`."""
+    if hosts.count() == 1:
+        return
+    digests = hosts.exchange(digest_of(repr(inputs)), topic="inputs")
+    if others := [host for host, digest in digests.items() if digest != digests[0]]:
+        raise InputError(
+            f"{hosts.named(others)} got other input or options than host0. Run the same command on every host, with "
+            "the same files."
+        )

@@ -5,7 +5,7 @@ import hmac
 import json
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -20,36 +20,26 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from maxdeck.engine.data.media.placeholders import MediaReader
-from maxdeck.engine.errors import InputError, JobError, first_line
-from maxdeck.engine.infer.chat.chat_format import ChatFormat
-from maxdeck.engine.infer.chat.grammars import GrammarCompiler
+from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.serve import metrics, responses
-from maxdeck.engine.serve.chat_bodies import ChatCompletion
-from maxdeck.engine.serve.request_bodies import ApiError, Completion, PreparedRequest, ServedModel
+from maxdeck.engine.serve.request_bodies import ApiError
 from maxdeck.engine.serve.responses import Json
+from maxdeck.engine.serve.served_models import BODIES, Post, ServedModels
 from maxdeck.engine.serve.worker import DecodeWorker
 from maxdeck.engine.text import with_finite_numbers
 
 BODY_SECONDS = 60
 GRACE_SECONDS = 10
-_BODIES: dict[str, type[Completion | ChatCompletion]] = {
-    "/v1/completions": Completion,
-    "/v1/chat/completions": ChatCompletion,
-}
 _CLIENT_LEFT = 499  # As nginx counts it.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 @dataclass
 class Service:
-    """Serves one model: it parses requests, hands them to the worker, and streams the responses."""
+    """Parses requests, hands them to the worker, and streams the responses."""
 
-    name: str
+    models: ServedModels
     worker: DecodeWorker
-    prompts: MediaReader  # Also holds the tokenizer.
-    stop_ids: Collection[int]
-    turn_end_ids: Collection[int]
     max_body_bytes: int
     log: Callable[[str], None]
     api_key: str = field(default="", repr=False)
@@ -62,10 +52,9 @@ class Service:
         return metrics.Metrics(self.worker)
 
     @cached_property
-    def _model(self) -> ServedModel:
-        chat = ChatFormat(self.prompts, self.turn_end_ids)
-        grammars = GrammarCompiler(self.prompts.tokenizer)
-        return ServedModel(chat, grammars, self.stop_ids, self.worker.scheduler.slots.length)
+    def _server(self) -> uvicorn.Server:
+        options: Json = {"log_config": None, "log_level": "critical", "lifespan": "off", "ws": "none"}
+        return uvicorn.Server(uvicorn.Config(self.app(), timeout_graceful_shutdown=GRACE_SECONDS, **options))
 
     def app(self) -> Starlette:
         """Builds the Starlette application."""
@@ -74,19 +63,23 @@ class Service:
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
             Route("/metrics", self._report_metrics),
-            *(Route(path, partial(self._complete, kind), methods=["POST"]) for path, kind in _BODIES.items()),
+            *(Route(path, partial(self._complete, path), methods=["POST"]) for path in BODIES),
         ]
         kinds = (ApiError, InputError, HTTPException, Exception)
         return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, self._error_response))
 
     def run(self, listener: socket.socket) -> None:
         """Serves until a signal, which is then re-raised, or until the decoder fails."""
-        options: Json = {"log_config": None, "log_level": "critical", "lifespan": "off", "ws": "none"}
-        server = uvicorn.Server(uvicorn.Config(self.app(), timeout_graceful_shutdown=GRACE_SECONDS, **options))
-        self.worker.on_failure = partial(setattr, server, "should_exit", True)
-        server.run([listener])
-        if failure := self.worker.failure:
-            raise JobError(f"The decoder failed: {first_line(failure)}") from failure
+        server = self._server
+        self.worker.on_failure = self.stop
+        if not self.worker.failure:
+            server.run([listener])
+        if self.worker.failure:
+            self.worker.join()
+
+    def stop(self) -> None:
+        """Makes `run` return once the running requests have finished. Any thread may call it."""
+        self._server.should_exit = True
 
     async def _health(self, _: Request) -> Response:
         return _json({"requests": self.worker.load, "capacity": self.worker.capacity})
@@ -97,21 +90,24 @@ class Service:
 
     async def _models(self, http: Request) -> Response:
         self._check_key(http)
-        name = http.path_params.get("name")
-        self._check_name(name)
-        card = {"id": self.name, "object": "model", "created": self._began, "owned_by": "maxdeck"}
-        card["max_model_len"] = self.worker.scheduler.slots.length
-        return _json(card if name else {"object": "list", "data": [card]})
+        if name := http.path_params.get("name"):
+            return _json(self._card(name))
+        return _json({"object": "list", "data": [self._card(name) for name in self.models.by_name]})
 
-    async def _complete(self, kind: type[Completion | ChatCompletion], http: Request) -> ASGIApp:
+    def _card(self, name: str) -> Json:
+        model = self.models.find(name)
+        card: Json = {"id": name, "object": "model", "created": self._began, "owned_by": "maxdeck"}
+        return card | {"max_model_len": model.context, "parent": self.models.base_name if model.adapter else None}
+
+    async def _complete(self, path: str, http: Request) -> ASGIApp:
         self._check_key(http)
         content = await self._content(http)
-        body, prepared = await asyncio.get_running_loop().run_in_executor(self._reader, self._read, kind, content)
+        post = await asyncio.get_running_loop().run_in_executor(self._reader, self.models.read, path, content)
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            async with aclosing(self._chunks(body, prepared, http.url.path)) as chunks:
+            async with aclosing(self._chunks(post)) as chunks:
                 first = await anext(chunks)  # An error up to here can still set the HTTP status.
-                await (_stream(first, chunks, send) if body.stream else _json(first)(scope, receive, send))
+                await (_stream(first, chunks, send) if post.body.stream else _json(first)(scope, receive, send))
 
         return partial(_while_connected, respond)
 
@@ -120,10 +116,6 @@ class Service:
         is_right = scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), self.api_key.encode())
         if self.api_key and not is_right:
             raise ApiError(401, "Send this server's API key as 'Authorization: Bearer KEY'.", "invalid_api_key")
-
-    def _check_name(self, name: str | None) -> None:
-        if name and name != self.name:
-            raise ApiError(404, f"This server's only model is {self.name}.", "model_not_found", "model")
 
     async def _content(self, http: Request) -> bytes:
         content = bytearray()
@@ -137,21 +129,11 @@ class Service:
             raise ApiError(408, f"The request did not arrive whole within {BODY_SECONDS} seconds.") from None
         return bytes(content)
 
-    def _read(
-        self, kind: type[Completion | ChatCompletion], content: bytes
-    ) -> tuple[Completion | ChatCompletion, PreparedRequest]:
-        body = kind.parse(content)
-        scheduler = self.worker.scheduler
-        self._check_name(body.model)
-        prepared = body.prepare(self._model)
-        for request in prepared.requests[:: body.n]:
-            scheduler.check(request)
-        return body, prepared
-
-    async def _chunks(self, body: Completion | ChatCompletion, prepared: PreparedRequest, path: str) -> Any:
+    async def _chunks(self, post: Post) -> Any:
         """Yields a stream's chunks, or else the one whole response."""
-        heading = responses.response_envelope(body, self.name)
-        with self.worker.ticket(prepared.requests, streams=True) as ticket, self._metrics.measuring(ticket) as measured:
+        path, _, body, prepared = post
+        heading = responses.response_envelope(body, body.model or self.models.base_name)
+        with self.worker.ticket(prepared.requests, post) as ticket, self._metrics.measuring(ticket) as measured:
 
             async def progress() -> None:
                 await self.worker.progress(ticket)
@@ -164,7 +146,7 @@ class Service:
             try:
                 while not ticket.replies or (ticket.unfinished and not body.stream):
                     await progress()
-                tokenizer = self.prompts.tokenizer
+                tokenizer = self.models.find(body.model).chat.reader.tokenizer
                 choices = [responses.Choice(n, x, body, prepared, tokenizer) for n, x in enumerate(ticket.replies)]
                 while body.stream:
                     for news in filter(None, map(responses.Choice.next_chunk, choices)):
@@ -195,7 +177,7 @@ class Service:
             error = ApiError(error.status_code, f"{error.detail}. This server has {routes}.")
         elif not isinstance(error, ApiError):
             error = ApiError(400 if isinstance(error, InputError) else 500, first_line(error))
-        if http.url.path in _BODIES:
+        if http.url.path in BODIES:
             self._metrics.count_request(http.url.path, error.status)
         self.log(f"{error.status} {http.url.path[:100]}: {error.body['error']['message']}")
         return _json(error.body, error.status, {"Retry-After": "1"} if error.status == 429 else None)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from maxdeck.engine.serve import responses
-from maxdeck.engine.serve.worker import DecodeWorker, Ticket
+from maxdeck.engine.serve.inbox import Ticket
+from maxdeck.engine.serve.worker import DecodeWorker
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)

@@ -55,6 +55,7 @@ class ServedModel(NamedTuple):
     grammars: GrammarCompiler
     stop_ids: Collection[int]
     context: int
+    adapter: int  # As in `GenerationRequest.adapter`.
 
 
 class PreparedRequest(NamedTuple):
@@ -167,6 +168,7 @@ class Body(BaseModel):
         **more: Any,
     ) -> list[GenerationRequest]:
         context = model.context
+        more["adapter"] = model.adapter
         more["logit_bias"] = self._biases(model.chat.reader.tokenizer.size)
         if len(prompt) + new > context:
             raise ApiError(

@@ -1,36 +1,16 @@
 """Runs the scheduler in one thread, for requests that arrive on an asyncio event loop."""
 
 import asyncio
-import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager
 
+from maxdeck.engine.errors import JobError, first_line
 from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
 from maxdeck.engine.infer.scheduler import Scheduler
+from maxdeck.engine.serve.inbox import Inbox, Ticket
 from maxdeck.engine.serve.request_bodies import ApiError
-
-
-@dataclass(eq=False)
-class Ticket:
-    """Tracks one HTTP request's decoder requests and replies between the event loop and the decoder thread."""
-
-    requests: Sequence[GenerationRequest]
-    streams: bool
-    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
-    replies: Sequence[GenerationReply] = ()  # Once the scheduler has them.
-
-    @property
-    def unfinished(self) -> int:
-        """Returns the number of requests that have not finished."""
-        return len(self.requests) - sum(bool(reply.finish_reason) for reply in self.replies)
-
-    def wake(self) -> None:
-        """Tells the event loop, from the decoder thread, that the replies have changed."""
-        with suppress(RuntimeError):  # The loop has closed.
-            self.loop.call_soon_threadsafe(self.changed.set)
+from maxdeck.engine.serve.served_models import Post
 
 
 class DecodeWorker:
@@ -42,6 +22,7 @@ class DecodeWorker:
     def __init__(
         self,
         scheduler: Scheduler,
+        inbox: Inbox,
         queue_length: int,
         thread_context: AbstractContextManager[None],
         on_warm_up: Callable[[int, int], None] = lambda done, total: None,
@@ -52,8 +33,9 @@ class DecodeWorker:
         self.failure: Exception | None = None
         self.on_failure: Callable[[], None] = lambda: None
         self._open: set[Ticket] = set()
-        self._inbox = queue.SimpleQueue[Ticket]()  # Each comes twice: to begin, and to end.
-        threading.Thread(target=self._work, args=(thread_context,), name="decoder", daemon=True).start()
+        self._inbox = inbox
+        self._thread = threading.Thread(target=self._work, args=(thread_context,), name="decoder", daemon=True)
+        self._thread.start()
 
     @property
     def load(self) -> int:
@@ -61,13 +43,13 @@ class DecodeWorker:
         return sum(ticket.unfinished for ticket in self._open)
 
     @contextmanager
-    def ticket(self, requests: Sequence[GenerationRequest], streams: bool) -> Iterator[Ticket]:
+    def ticket(self, requests: Sequence[GenerationRequest], post: Post | None = None) -> Iterator[Ticket]:
         """Submits requests, or refuses them if the queue is full. On exit it frees their KV-cache slots."""
         if len(requests) > self.capacity:
             raise ApiError(400, f"This server holds {self.capacity} choices at a time. Ask for fewer.", param="n")
         if self.load + len(requests) > self.capacity:
             raise ApiError(429, f"The queue is full, at {self.capacity} requests. Try again shortly.", "queue_full")
-        ticket = Ticket(requests, streams)
+        ticket = Ticket(requests, post, asyncio.get_running_loop())
         self._open.add(ticket)
         self._inbox.put(ticket)
         try:
@@ -84,23 +66,31 @@ class DecodeWorker:
         if self.failure:
             raise ApiError(500, "The decoder has failed, and the server is stopping. Its output says why.")
 
+    def join(self) -> None:
+        """Waits until the decoder thread has ended, and raises if it has failed."""
+        self._thread.join()
+        if isinstance(self.failure, JobError):  # Another host has failed.
+            raise self.failure
+        if self.failure:
+            raise JobError(f"The decoder failed: {first_line(self.failure)}") from self.failure
+
     def _work(self, thread_context: AbstractContextManager[None]) -> None:
         owners: dict[GenerationReply, Ticket] = {}
         try:
             warming = self.scheduler.warm_up()
+            is_warm = False
             with thread_context:
-                while True:
-                    while not self._inbox.empty():
-                        self._receive(self._inbox.get(), owners)
-                    if not self.scheduler.is_busy:
-                        if progress := next(warming, None):
-                            self._on_warm_up(*progress)
-                        else:
-                            self._receive(self._inbox.get(), owners)
-                        continue
-                    touched = self.scheduler.step()
-                    for ticket in {owners[x] for x in touched if owners[x].streams or x.finish_reason}:
-                        ticket.wake()
+                while (tickets := self._inbox.take(waits=is_warm and not self.scheduler.is_busy)) is not None:
+                    for ticket in tickets:
+                        self._receive(ticket, owners)
+                    if self.scheduler.is_busy:
+                        touched = self.scheduler.step()
+                        for ticket in {owners[x] for x in touched if owners[x].streams or x.finish_reason}:
+                            ticket.wake()
+                    elif progress := next(warming, None):
+                        self._on_warm_up(*progress)
+                    else:
+                        is_warm = True
         except Exception as error:  # The KV cache was donated to the failed call, so decoding cannot continue.
             self.failure = error
             for ticket in tuple(self._open):

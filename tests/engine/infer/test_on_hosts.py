@@ -45,6 +45,16 @@ def test_scores_on_two_hosts(options):
     np.testing.assert_allclose(json.loads(first[1])["token_logprobs"], their_logprobs(theirs), atol=1e-4)
 
 
+@pytest.mark.slow
+def test_perplexity_on_two_hosts():
+    theirs = save_reference("llama3", "model")
+    write_jsonl("in.jsonl", [{"text": IDS}])
+    first, second = on_two_hosts("eval", "model", "--perplexity", "in.jsonl", "--json")
+    assert (first[0], *second[:2]) == (0, 0, ""), first[2] + second[2]
+    loss = json.loads(first[1])["results"]["in.jsonl"]["loss"]
+    assert loss == pytest.approx(-np.mean(their_logprobs(theirs)), abs=1e-4)
+
+
 def test_hosts_with_different_options_are_refused():
     save_reference("llama3", "model")
     write_jsonl("in.jsonl", [{"input_ids": IDS}])

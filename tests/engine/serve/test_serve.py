@@ -18,6 +18,7 @@ from references import save_chat_model, their_greedy, their_logprobs
 
 from api_server import KEY, serving
 from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
+from maxdeck.engine.serve.inbox import Inbox
 from maxdeck.engine.serve.request_bodies import ApiError
 from maxdeck.engine.serve.worker import DecodeWorker
 from support import refused, wait_until
@@ -213,7 +214,7 @@ def test_a_failure_of_the_decoder_reaches_those_who_wait():
         raise MemoryError
 
     async def ask():
-        with worker.ticket([GenerationRequest([1], 1)], streams=False) as ticket:
+        with worker.ticket([GenerationRequest([1], 1)]) as ticket:
             while True:
                 await worker.progress(ticket)
 
@@ -223,7 +224,7 @@ def test_a_failure_of_the_decoder_reaches_those_who_wait():
 
     broken = SimpleNamespace(slots=SimpleNamespace(count=1), is_busy=False, submit=submit, step=step)
     broken.warm_up = lambda: iter(())
-    worker, has_told = DecodeWorker(broken, 0, nullcontext()), threading.Event()
+    worker, has_told = DecodeWorker(broken, Inbox(), 0, nullcontext()), threading.Event()
     worker.on_failure = has_told.set
     with pytest.raises(ApiError) as error:
         asyncio.run(ask())
@@ -236,6 +237,8 @@ def test_bad_arguments_are_told_before_the_model_loads():
         assert "another --port" in refused("serve", "model", "--port", taken.getsockname()[1])
     assert "not empty" in refused("serve", "model", "--api-key", "")
     assert "--host is empty" in refused("serve", "model", "--host", "")
+    assert "a name and a model" in refused("serve", "model", "--adapter", "model")
+    assert "Two models are called model" in refused("serve", "model", "--adapter", "model=model")
 
 
 @pytest.mark.slow
