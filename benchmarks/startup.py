@@ -117,7 +117,7 @@ def make_cases(options, folder):
     """Returns the function that times each case, and the case that it is compared with."""
     count = str(options.tokens)
     generate = [*PROGRAM, "generate", options.model, "--prompt", PROMPT, "--max-new-tokens", count, "--ignore-eos"]
-    script = [sys.executable, "-c", TRANSFORMERS, options.model, PROMPT, count]
+    script = [sys.executable, "-P", "-c", TRANSFORMERS, options.model, PROMPT, count]
     cases = {}
     if {"generate", "serve"} & {*options.parts}:
         cases["transformers"] = partial(run, script), None
@@ -128,7 +128,7 @@ def make_cases(options, folder):
         cases["serve, warm"] = partial(serve, options, folder / "cache"), "transformers"
     if "depth" in options.parts:
         shallow, deep = map(str, options.depths)
-        run([sys.executable, "-c", SAVES_MODELS, folder, shallow, deep])
+        run([sys.executable, "-P", "-c", SAVES_MODELS, folder, shallow, deep])
         cases[f"compiling {shallow} layers"] = partial(compile_time, folder / shallow), None
         cases[f"compiling {deep} layers"] = partial(compile_time, folder / deep), f"compiling {shallow} layers"
     return cases
