@@ -137,6 +137,9 @@ def make_cases(options, folder):
 def compare(options):
     """Times the cases in alternating rounds, and prints each one's median and range."""
     with tempfile.TemporaryDirectory() as folder:
+        # An installation without bytecode would compile its Python sources in every process, PyTorch's most of all.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = f"{folder}/bytecode"
         cases = make_cases(options, Path(folder))
         for name, (measure, _) in cases.items():
             if name.endswith("warm") or name == "transformers":
