@@ -70,7 +70,7 @@ class ChatFormat:
         """Returns the syntax in which the model was taught to call tools, if it is a known one."""
         if self._written_syntax:
             return self._written_syntax
-        # SmolLM3's template tells the model how to call, and expects earlier calls as text.
+        # Some templates tell the model how to call, and expect earlier calls as text.
         return HERMES if self._tool_prompt and '<tool_call>\n{"name"' in self._tool_prompt else None
 
     def turn(self, messages: Sequence[Message], options: ChatOptions, media: Sequence[PreparedMedia] = ()) -> ChatTurn:
