@@ -30,3 +30,8 @@ def serving(model, log, *arguments, **variables):
         finally:
             process.kill()
             process.wait()
+
+
+def wait_for_warm_up(server):
+    """Until then, the warm-up's own requests take the place of cached prefixes."""
+    wait_until(lambda: "compiled:" in server.log.read_text(), server.process)

@@ -101,7 +101,7 @@ def test_chat_decode_and_the_saved_conversation(monkeypatch):
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
 def test_serve_tells_images_apart_and_opens_nothing(name):
     openai = pytest.importorskip("openai")
-    from api_server import serving
+    from api_server import serving, wait_for_warm_up
 
     model, processor = save_media_model(name)
     images = [save_image(f"{n}.png", 30, 30, n) for n in range(2)]
@@ -114,6 +114,7 @@ def test_serve_tells_images_apart_and_opens_nothing(name):
                 model="model", messages=messages, temperature=0, max_tokens=5, logprobs=True, **options
             )
 
+        wait_for_warm_up(server)
         shared = []
         for image in (*images, images[1]):
             reply, (_, expected) = (

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 from references import save_chat_model
 
-from api_server import serving
+from api_server import serving, wait_for_warm_up
 from chat_templates import published
 from support import wait_until
 from tool_model import MESSAGES, TOOLS, save_tool_model
@@ -269,6 +269,7 @@ def scrape(server):
 
 
 def test_metrics_agree_with_what_clients_saw(server):
+    wait_for_warm_up(server)
     before = scrape(server)
     options = {"model": "m", "prompt": "the same long beginning " * 8, "max_tokens": 5}
     usages = [server.client.completions.create(n=n, **options).usage for n in (1, 2)]

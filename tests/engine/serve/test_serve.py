@@ -16,7 +16,7 @@ import psutil
 import pytest
 from references import save_chat_model, their_greedy, their_logprobs
 
-from api_server import KEY, serving
+from api_server import KEY, serving, wait_for_warm_up
 from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
 from maxdeck.engine.serve.inbox import Inbox
 from maxdeck.engine.serve.request_bodies import ApiError
@@ -84,6 +84,7 @@ def test_completions_are_transformers_with_their_log_probabilities(server):
 
 
 def test_chat_uses_the_template(server):
+    wait_for_warm_up(server)
     ids = server.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     expected, options = (
         their_greedy(server.model, ids, 20),
