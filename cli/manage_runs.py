@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from maxdeck.cli import explain, steer
+from maxdeck.cli import explain, rollouts, steer
 from maxdeck.cli.options import OutputDirectory
 from maxdeck.cli.output import say
 from maxdeck.cli.progress import working
@@ -79,4 +79,4 @@ def delete(
         say(f"Deleted {run.path}.")
 
 
-COMMANDS = (explain.explain, steer.set, steer.fork, annotate, delete)
+COMMANDS = (rollouts.rollouts, explain.explain, steer.set, steer.fork, annotate, delete)

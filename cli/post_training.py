@@ -2,7 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Annotated
 
+import typer
+
+from maxdeck.cli import rehearsal
 from maxdeck.cli.options import JobArguments, JsonFlag
 from maxdeck.cli.train import DashboardFlag, DetachFlag, DryRunFlag, train
 from maxdeck.engine.errors import InputError
@@ -57,6 +61,31 @@ def _command(name: str, purpose: str, example: str) -> Callable[..., None]:
     return command
 
 
+def rl(
+    arguments: JobArguments = None,
+    dry_run: DryRunFlag = False,
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Sample and score without training, and report on the rewards.")
+    ] = False,
+    prompts: Annotated[int, typer.Option(min=1, metavar="N", help="The prompts that --rehearse samples for.")] = 32,
+    dashboard: DashboardFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train with reinforcement learning: GRPO and its variants.
+
+    Examples:
+      maxdeck rl load_parameters_path=HuggingFaceTB/SmolLM2-135M-Instruct dataset_path=questions.jsonl num_batches=200
+    """
+    train_arguments = TRAIN_ARGUMENTS["rl"](arguments or [])
+    if not rehearse:
+        train(train_arguments, dry_run, dashboard, detach, as_json)
+    elif dry_run or dashboard or detach:
+        raise InputError("--rehearse trains nothing, so it cannot go with --dry-run, --dashboard or --detach.")
+    else:
+        rehearsal.rehearse(train_arguments, prompts, as_json)
+
+
 COMMANDS = (
     _command(
         "sft",
@@ -73,9 +102,5 @@ COMMANDS = (
         "Distill a teacher model into a student.",
         "model_name=gpt2 teacher_overrides.load_parameters_path=openai-community/gpt2-large dataset_path=some.txt",
     ),
-    _command(
-        "rl",
-        "Train with reinforcement learning: GRPO or GSPO.",
-        f"{_SMALL} dataset_path=questions.jsonl num_batches=200",
-    ),
+    rl,
 )

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from maxdeck.engine.runs.folder import RunFolder
     from maxdeck.engine.runs.watch import Watch
 
-app = typer.Typer(help="List, fork, annotate or delete runs, print metrics, or control a live run.")
+app = typer.Typer(help="List, fork, annotate or delete runs, print metrics or rollouts, or control a live run.")
 CsvFlag = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or its name.")]
 WaitFlag = Annotated[bool, typer.Option("--wait", help="Wait until it is done. Exit with 1 if the job ends first.")]

@@ -13,6 +13,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.profiles.stored import ListedProfile, read_profiles
 from maxdeck.engine.runs import folder
 from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.rollouts import stored_steps
 from maxdeck.engine.runs.step_range import StepRange, read_step_range
 from maxdeck.engine.runs.watch import Watch, WatchUpdate
 from maxdeck.engine.storage.buckets import in_bucket
@@ -45,7 +46,8 @@ class FollowedRun:
     checkpoints: tuple[str, ...] = ()
     output: tuple[str, ...] = ()
     profiles: tuple[ListedProfile, ...] = ()
-    has_read: set[str] = field(default_factory=set)  # Which of "settings", "checkpoints", "output" and "profiles".
+    rollouts: tuple[int, ...] = ()  # The steps of the stored batches.
+    has_read: set[str] = field(default_factory=set)  # Which of the five fields above.
     polled_at: float = -math.inf
     listed_at: float = -math.inf
     settings_of: object = None  # The attempt that `settings` was read for.
@@ -65,7 +67,7 @@ class FollowedRun:
         """Reads the files that the current tab needs, by their name in `has_read`. Returns whether they changed."""
         run = self.watch.run
         summary = self.watch.summary
-        before = (self.settings, self.checkpoints, self.output, self.profiles)
+        before = (self.settings, self.checkpoints, self.output, self.profiles, self.rollouts)
         attempt = (summary.began, summary.attempts, len(summary.changes))
         if wanted == "settings" and self.settings_of != attempt:
             self.settings = await in_background(partial(folder.read_settings, run))
@@ -76,10 +78,12 @@ class FollowedRun:
             self.output = await in_background(partial(folder.read_output, run))
         elif wanted == "profiles":
             self.profiles = await in_background(partial(read_profiles, run, self.profiles))
+        elif wanted == "rollouts":
+            self.rollouts = await in_background(partial(stored_steps, run))
         self.listed_at = time.monotonic()
         is_first = wanted not in self.has_read
         self.has_read.add(wanted)
-        return is_first or before != (self.settings, self.checkpoints, self.output, self.profiles)
+        return is_first or before != (self.settings, self.checkpoints, self.output, self.profiles, self.rollouts)
 
     async def read_detail(self, view: View, end: int) -> bool:
         """Reads full-resolution metrics for a zoomed window. Returns whether there is something new to draw."""

@@ -33,7 +33,7 @@ from maxdeck.engine.plan.trainable import frozen_towers
 from maxdeck.engine.runs.folder import RunFolder
 
 # These files may run one of transformers' own models, such as a reward model.
-_KEYS_OF_USER_CODE = ("reward_functions_path", "dataset_processor_path")
+_KEYS_OF_USER_CODE = ("reward_functions_path", "environment_path", "dataset_processor_path")
 
 
 def build_job(config: Config, run: RunFolder, mesh: Mesh, local: tuple[Path, ...] = ()) -> Job:

@@ -87,6 +87,20 @@ class Head:
 
         return self.by_chunks(chunk_logprobs, wanted, hidden, targets)
 
+    def logprobs_and_entropies(
+        self, hidden: Array, targets: Array, wanted: Array, temperature: float
+    ) -> tuple[Array, Array]:
+        """Returns what `token_logprobs` does, and the entropy of each token's distribution."""
+        table = self._compute_table(self.table)
+
+        def of_chunk(hidden: Array, targets: Array) -> tuple[Array, Array]:
+            logprobs = jax.nn.log_softmax(cross_entropy.compute_logits(hidden, table, self.cap) / temperature)
+            return jnp.take_along_axis(logprobs, targets[..., None], -1)[..., 0], -(jnp.exp(logprobs) * logprobs).sum(
+                -1
+            )
+
+        return self.by_chunks(of_chunk, wanted, hidden, targets)
+
     @jax.named_scope("head")
     def by_chunks(self, function: Callable[..., Any], wanted: Array | None, hidden: Array, *others: Any) -> Any:
         """Applies a per-token `function` in chunks, so that only one chunk of logits exists at a time."""

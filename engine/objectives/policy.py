@@ -1,8 +1,10 @@
-"""Defines the policy-gradient objectives GRPO (arXiv:2402.03300), and GSPO and GSPO-token (arXiv:2507.18071).
+"""Defines the policy-gradient loss of GRPO (arXiv:2402.03300) and its variants.
 
 loss = -min(ratio * advantage, clip(ratio, 1 - epsilon, 1 + epsilon_high) * advantage) + beta * KL
 
-The importance ratio is p / p_old for each token in GRPO, and its geometric mean over the completion in GSPO.
+The importance ratio is p / p_old for each token in GRPO, Dr. GRPO (arXiv:2503.20783) and DAPO (arXiv:2503.14476). It
+is the geometric mean of those over the completion in GSPO (arXiv:2507.18071), and their product in RLOO
+(arXiv:2402.14740).
 """
 
 from dataclasses import dataclass
@@ -22,6 +24,8 @@ from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss, refere
 
 if TYPE_CHECKING:
     from maxdeck.engine.rl.config import RlConfig
+
+_LARGEST_LOG_RATIO = 20.0  # A product over a long completion could overflow.
 
 
 class Sampled(NamedTuple):
@@ -49,54 +53,94 @@ def clipped_losses(
 ) -> tuple[Array, Array]:
     """Returns each token's clipped surrogate loss, and whether clipping removed its gradient."""
     log_ratio = (logprobs - old) * rows.weights
-    if config.loss_algo != "grpo":
+    if config.loss_algo == "rloo":
+        log_ratio = jnp.minimum(_completion_sums(log_ratio, rows.segments), _LARGEST_LOG_RATIO)
+    elif config.loss_algo in ("gspo", "gspo-token"):
         mean = _completion_sums(log_ratio * _sequence_mean_weights(rows), rows.segments)
         log_ratio = mean if config.loss_algo == "gspo" else stop_gradient(mean) + log_ratio - stop_gradient(log_ratio)
     low = 1 - config.grpo_epsilon
-    high = 1 + (config.epsilon_high or config.grpo_epsilon)
+    high = 1 + (config.variant.epsilon_high or config.grpo_epsilon)
     unclipped = jnp.exp(log_ratio) * advantages
     clipped = jnp.clip(jnp.exp(log_ratio), low, high) * advantages
     is_clipped = clipped < unclipped
     return -jnp.where(is_clipped, clipped, unclipped), is_clipped
 
 
+def sampler_weights(config: "RlConfig", old: Array, sampled: Array, rows: Batch) -> Array:
+    """Returns each token's importance weight for having been drawn by the sampler, and not by the trainer's policy."""
+    level, _, beyond_cap = config.sampler_correction.partition("_")
+    log_ratio = (old - sampled) * rows.weights
+    ratio = jnp.exp(_completion_sums(log_ratio, rows.segments) if level == "sequence" else log_ratio)
+    cap = config.sampler_correction_cap
+    return jnp.where(ratio > cap, cap if beyond_cap == "truncate" else 0, ratio)
+
+
+class TokenScores(NamedTuple):
+    """Holds the results of the model for each token [rows, length]. They are 0 for tokens that are not learned."""
+
+    logprobs: Array
+    entropies: Array
+    reference_logprobs: Array | None
+
+
 @dataclass(frozen=True)
 class Policy:
-    """Computes the policy loss on completions that were sampled at `temperature`."""
+    """Computes the policy loss on completions of up to `longest` tokens, which were sampled at `temperature`."""
 
     config: "RlConfig"
     temperature: float
+    longest: int
 
     def weights(self, batch: BatchWithExtras) -> Terms:
         """Returns each term's count: tokens or completions for the policy, as `loss_agg_mode` says."""
-        return {"policy": self._weights(batch.rows).sum(), "layer_loss": (batch.rows.segments > 0).sum()}
+        rows = batch.rows
+        tokens = rows.weights.sum()
+        is_by_token = self.config.variant.loss_agg_mode == "token-mean"
+        policy = tokens if is_by_token else rows.segments.max(1).sum()
+        return {"policy": policy, "entropy": tokens, "layer_loss": (rows.segments > 0).sum()}
 
     def loss(
         self, model: Decoder, frozen: Arrays, batch: BatchWithExtras, key: Array | None, step: Array
     ) -> tuple[Terms, Stats]:
         """Returns each term's sum. `frozen` holds the reference model's arrays, for the KL penalty."""
         rows, sampled = batch
+        is_learned = rows.weights > 0
+        hidden, _, reports = model(Context(rows.tokens, rows.positions, rows.segments, key, routes=sampled.routes))
+        logprobs, entropies = model.head.logprobs_and_entropies(hidden, rows.targets, is_learned, self.temperature)
+        reference_logprobs = None
+        if self.config.grpo_beta:
+            with jax.named_scope("reference"):
+                reference = reference_of(model, frozen)
+                hidden = reference(Context(rows.tokens, rows.positions, rows.segments)).hidden
+                reference_logprobs = reference.head.token_logprobs(hidden, rows.targets, is_learned, self.temperature)
+        scores = jax.tree.map(lambda x: x * rows.weights, TokenScores(logprobs, entropies, reference_logprobs))
+        terms, by_token = self.terms(scores, rows, sampled)
+        averaged = {name: ((x * rows.weights).sum(), rows.weights.sum()) for name, x in by_token.items()}
+        averaged |= {name: (x[:, 0].sum(), x[:, 1].sum()) for name, x in sampled.logged.items()}
+        return terms | layer_loss(reports), Stats((rows.segments > 0).sum(), {}, reports, averaged)
+
+    def terms(self, scores: TokenScores, rows: Batch, sampled: Sampled) -> tuple[Terms, dict[str, Array]]:
+        """Returns the sums of the policy's terms, and each token's metrics."""
         config = self.config
-        weights = batch.rows.weights
-
-        def logprobs_of(model: Decoder, key: Array | None, routes: Array | None = None) -> tuple[Array, Any]:
-            hidden, _, reports = model(Context(rows.tokens, rows.positions, rows.segments, key, routes=routes))
-            return model.head.token_logprobs(hidden, rows.targets, weights > 0, self.temperature) * weights, reports
-
-        logprobs, reports = logprobs_of(model, key, sampled.routes)
-        # With one update per batch the policy is the one that sampled, so ignore the sampler's different rounding.
+        logprobs = scores.logprobs
+        # With one update per batch, the policy is the one that sampled. Otherwise the ratio includes the sampler's gap.
         old = stop_gradient(logprobs) if config.num_iterations == 1 else sampled.logprobs
         losses, is_clipped = clipped_losses(config, logprobs, old, sampled.advantages, rows)
+        if config.sampler_correction != "none":
+            losses *= sampler_weights(config, old, sampled.logprobs, rows)
         by_token = {"clip_fraction": is_clipped, "sampler_gap": jnp.abs(logprobs - sampled.logprobs)}
-        if config.grpo_beta:
-            with jax.named_scope("reference"):
-                reference_log_ratio = logprobs_of(reference_of(model, frozen), None)[0] - logprobs
+        by_token["entropy"] = scores.entropies
+        if scores.reference_logprobs is not None:
+            reference_log_ratio = scores.reference_logprobs - logprobs
             by_token["kl"] = jnp.expm1(reference_log_ratio) - reference_log_ratio  # Schulman's k3 estimator.
             losses += config.grpo_beta * by_token["kl"]
-        averaged = {name: ((x * weights).sum(), weights.sum()) for name, x in by_token.items()}
-        averaged |= {name: (x[:, 0].sum(), x[:, 1].sum()) for name, x in sampled.logged.items()}
-        stats = Stats((rows.segments > 0).sum(), {}, reports, averaged)
-        return {"policy": (losses * self._weights(rows)).sum(), **layer_loss(reports)}, stats
+        terms = {"policy": (losses * self._token_weights(rows)).sum()}
+        if config.entropy_coef:
+            terms["entropy"] = -config.entropy_coef * scores.entropies.sum()
+        return terms, by_token
 
-    def _weights(self, rows: Batch) -> Array:
-        return rows.weights if self.config.loss_agg_mode == "token-mean" else _sequence_mean_weights(rows)
+    def _token_weights(self, rows: Batch) -> Array:
+        mode = self.config.variant.loss_agg_mode
+        if mode == "token-mean":
+            return rows.weights
+        return rows.weights / self.longest if mode == "sequence-mean-token-scale" else _sequence_mean_weights(rows)

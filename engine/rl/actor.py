@@ -1,6 +1,6 @@
 """Samples completions from the model that is being trained, with its weights sharded for decoding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,6 @@ from maxdeck.engine.checkpoints.base_adapter import add_base_adapters, store_in_
 from maxdeck.engine.config.schema import Config, HardwareConfig
 from maxdeck.engine.infer.decoding import scheduler_for
 from maxdeck.engine.infer.loading import LoadedModel
-from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
 from maxdeck.engine.infer.scheduler import Scheduler
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
@@ -64,8 +63,8 @@ class Actor:
             transpose_kernels(self._model, cast)
         return cast
 
-    def complete(self, state: TrainState, requests: Sequence[GenerationRequest]) -> list[GenerationReply]:
-        """Copies the current weights to the sampler, and returns a completion for each request."""
+    def with_weights(self, state: TrainState) -> Scheduler:
+        """Copies the current weights to the sampler, and returns its scheduler."""
         arrays = self._sampler_weights(state.weights | state.buffers)
         config = self._job.config
         if not self._transposes:  # Outside the compiled function, since two meshes may order the devices differently.
@@ -80,4 +79,4 @@ class Actor:
                 keeps_routes=config.section(RlConfig).router_replay,
             )
         self._scheduler.use_weights(arrays)
-        return [*self._scheduler.run(requests)]
+        return self._scheduler

@@ -1,9 +1,10 @@
 """Declares the keys of reinforcement learning."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from maxdeck.engine.config import values
 from maxdeck.engine.config.fields import (
     Amount,
     Count,
@@ -13,12 +14,37 @@ from maxdeck.engine.config.fields import (
     Positive,
     Section,
     Tag,
+    Whole,
     key,
 )
 
+DEFAULT_AGGREGATION = "sequence-mean-token-mean"
+
+
+class Variant(NamedTuple):
+    """Holds the choices in which GRPO's variants differ. A field that is also a key is that key's default."""
+
+    loss_agg_mode: str = DEFAULT_AGGREGATION
+    scale_rewards: str = "group"
+    epsilon_high: float | None = None
+    mask_truncated_completions: bool = False
+    dynamic_sampling_rounds: int = 0
+    leaves_one_out: bool = False
+
+
+_VARIANTS = {
+    "dr-grpo": Variant("sequence-mean-token-scale", "none"),
+    "dapo": Variant("token-mean", epsilon_high=0.28, mask_truncated_completions=True, dynamic_sampling_rounds=3),
+    "rloo": Variant(scale_rewards="none", leaves_one_out=True),
+}
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, int | float) else values.listed(value)
+
 
 class RlConfig(Section):
-    """Holds the keys of GRPO and GSPO, their rewards and their sampler."""
+    """Holds the keys of the policy loss, the rewards, the environment and the sampler."""
 
     defines_result = True
 
@@ -27,8 +53,8 @@ class RlConfig(Section):
         "Train with reinforcement learning, on rows that are prompts. `maxdeck rl` sets it.",
         Tag.DATA_ORDER,
     )
-    loss_algo: Literal["grpo", "gspo", "gspo-token"] = key(
-        "grpo", "grpo clips each token's importance ratio. gspo and gspo-token clip the completion's ratio."
+    loss_algo: Literal["grpo", "gspo", "gspo-token", "dr-grpo", "dapo", "rloo"] = key(
+        "grpo", "The variant of the policy gradient. It also sets the keys below that are automatic."
     )
     batch_size: Count | None = key(
         None, "Prompts in each batch. Auto: global_batch_size / num_generations, or else 4.", Tag.DATA_ORDER
@@ -50,11 +76,28 @@ class RlConfig(Section):
         0.2, "The lower PPO clip range: the importance ratio is clipped below 1 - grpo_epsilon."
     )
     epsilon_high: Positive | None = key(
-        None, "The upper PPO clip range: the ratio is clipped above 1 + epsilon_high. Auto: grpo_epsilon."
+        None, "The ratio is clipped above 1 + epsilon_high. Auto: grpo_epsilon, or 0.28 for dapo."
     )
-    loss_agg_mode: Literal["sequence-mean-token-mean", "token-mean"] = key(
-        "sequence-mean-token-mean",
-        "sequence-mean-token-mean weighs each completion equally, and token-mean each token.",
+    loss_agg_mode: Literal["sequence-mean-token-mean", "token-mean", "sequence-mean-token-scale"] = key(
+        DEFAULT_AGGREGATION,
+        "sequence-mean-token-mean weighs each completion equally, and token-mean each token. "
+        "sequence-mean-token-scale divides by the longest allowed completion. dapo and dr-grpo have their own.",
+    )
+    scale_rewards: Literal["group", "batch", "none"] | None = key(
+        None, "Whose standard deviation divides the advantages. Auto: group, or none for dr-grpo and rloo."
+    )
+    mask_truncated_completions: bool | None = key(
+        None, "Leave completions that reach a limit out of the loss. Auto: only for dapo."
+    )
+    dynamic_sampling_rounds: Whole | None = key(
+        None, "How often a batch samples other prompts, for groups whose rewards are equal. Auto: 3 for dapo, else 0."
+    )
+    entropy_coef: Amount = key(0.0, "The weight of a bonus for the entropy of each token's distribution.")
+    sampler_correction: Literal["none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = key(
+        "none", "Weigh the loss by the ratio of the trainer's probability to the sampler's, up to a cap."
+    )
+    sampler_correction_cap: Annotated[float, Field(gt=1)] = key(
+        3.0, "The ratio above which sampler_correction truncates it, or masks the token or the completion."
     )
     pack_completions: bool = key(
         True, "Pack up to 16 completions in a row, so that a step can skip the microbatches left empty."
@@ -67,6 +110,23 @@ class RlConfig(Section):
     reward_functions: Names = key(
         (), "The reward functions to add up. Empty: all in reward_functions_path, or else math and format."
     )
+    reward_weights: Annotated[tuple[float, ...], BeforeValidator(_as_list)] = key(
+        (), "A weight for each reward function, in their order. Empty: 1 for each."
+    )
+    reward_timeout_seconds: Positive = key(600.0, "The limit for one call of a reward function.", Tag.SAME_RESULT)
+    environment_path: str = key(
+        "", "A Python file that defines tools or an environment, for several turns. It is run as code.", Tag.INPUT
+    )
+    max_turns: Count = key(8, "The most turns that the model takes in an episode.")
+    tool_timeout_seconds: Positive = key(
+        60.0, "The limit for a turn's tool calls, or for one call of the environment.", Tag.SAME_RESULT
+    )
+    rollout_budget_mb: Amount = key(
+        1024.0,
+        "The space for stored rollouts. Beyond it, batches are deleted evenly. 0 stores none.",
+        Tag.SAME_RESULT,
+        Tag.NOT_IN_RUN_NAME,
+    )
     dataset_processor_path: str = key(
         "", "A Python file whose process_data(row) rewrites each row. It is run as code.", Tag.INPUT
     )
@@ -77,6 +137,12 @@ class RlConfig(Section):
         None, "The sampler's tensor parallelism. Auto: as much as the heads allow.", Tag.SAME_RESULT
     )
     rollout_data_parallelism: CountOrAll = key(-1, "Replicas of the sampler; -1 fills the devices.", Tag.SAME_RESULT)
+
+    @property
+    def variant(self) -> Variant:
+        """Returns the choices of `loss_algo`, with those that the keys make instead."""
+        given = self.model_dump(include=set(Variant._fields), exclude_defaults=True)
+        return _VARIANTS.get(self.loss_algo, Variant())._replace(**given)
 
     @property
     def completions_per_row(self) -> int:

@@ -14,7 +14,7 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.chat.conversations import Conversation, RowReader
 from maxdeck.engine.data.chat.fields import UNUSED, FieldReport, Fields
 from maxdeck.engine.data.chat.layouts import REFERENCE_ANSWER
-from maxdeck.engine.data.chat.messages import holds_messages
+from maxdeck.engine.data.chat.messages import Message, holds_messages
 from maxdeck.engine.data.chat.rendering import Renderer, unwritten_fields
 from maxdeck.engine.data.chat.template_form import TemplateForm
 from maxdeck.engine.data.corpus import Corpus, token_ids
@@ -41,6 +41,8 @@ class Prompt(NamedTuple):
     given: Any  # Messages if the row has them, and otherwise text.
     row: Mapping[str, Any]
     answer: Any = None  # The reference answer, whichever field holds it.
+    messages: Sequence[Message] = ()  # With any system_prompt.
+    variables: Mapping[str, Any] | None = None  # What the row sets for the chat template.
 
 
 def _processor(path: str) -> Callable[..., Any] | None:
@@ -53,7 +55,7 @@ def _processor(path: str) -> Callable[..., Any] | None:
 
 
 def _names_in_code(path: str) -> set[str]:
-    """Returns the parameter names and strings in the rewards' file, which are the fields that it can read."""
+    """Returns the parameter names and strings in a user's file, which are the fields that it can read."""
     with suppress(OSError, SyntaxError, ValueError):
         nodes = [*ast.walk(ast.parse(local_path(path).read_bytes()))] if path else []
         strings = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
@@ -80,7 +82,8 @@ class Prompts(Corpus):
         super().__init__([open_rows(path, spool, encoding=data.data_encoding, known=known) for path in paths])
         self._process = _processor(self._settings.dataset_processor_path)
         self._for_rewards = _names_in_code(self._settings.reward_functions_path)
-        uses_built_in_rewards = not self._settings.reward_functions_path
+        self._for_rewards |= _names_in_code(self._settings.environment_path)
+        uses_built_in_rewards = not (self._settings.reward_functions_path or self._settings.environment_path)
         self._needs_answers = uses_built_in_rewards and self._settings.reward_functions != ("format",)
         self._tell = cache(notice)
         self._offered = {  # MaxText's parameters.
@@ -141,7 +144,9 @@ class Prompts(Corpus):
         except ValueError as error:
             raise InputError(f"{file.where(number)}: {error}.") from error
         self._field_report.add_row(fields)
-        return Prompt(file.where(number), ids, given, row | fields.row, answer)
+        variables = {name: value for name, value in conversation.options.items() if name != "tools"}
+        messages = self._with_system_prompt(conversation.messages)
+        return Prompt(file.where(number), ids, given, row | fields.row, answer, messages, variables)
 
     def _processed(self, row: dict[str, Any]) -> dict[str, Any] | None:
         try:
@@ -157,12 +162,15 @@ class Prompts(Corpus):
         assert isinstance(self._tokenizer, HuggingFaceTokenizer)
         return TemplateForm(self._tokenizer)
 
-    def _ids(self, conversation: Conversation, fields: Fields) -> list[int]:
-        tokenizer = self._tokenizer
-        messages = conversation.messages
+    def _with_system_prompt(self, messages: list[Message]) -> list[Message]:
         system = self._settings.system_prompt
         if system and all(message["role"] not in ("system", "developer") for message in messages):
-            messages = [{"role": "system", "content": system}, *messages]
+            return [{"role": "system", "content": system}, *messages]
+        return messages
+
+    def _ids(self, conversation: Conversation, fields: Fields) -> list[int]:
+        tokenizer = self._tokenizer
+        messages = self._with_system_prompt(conversation.messages)
         is_one_text = len(messages) == 1 and not conversation.options
         if not (isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.has_chat_template):
             if not is_one_text:

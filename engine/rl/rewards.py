@@ -1,4 +1,4 @@
-"""Scores completions with the two built-in rewards or the user's functions, which are called as TRL calls them."""
+"""Scores completions with the built-in rewards or the user's functions, which are called as TRL calls them."""
 
 import ast
 import asyncio
@@ -14,14 +14,18 @@ import numpy as np
 
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, first_line, short_list
+from maxdeck.engine.rl.advantages import totals
 from maxdeck.engine.rl.config import RlConfig
+from maxdeck.engine.rl.episodes import Episode
 from maxdeck.engine.rl.math_answers import ANSWER_CLOSE, ANSWER_OPEN, is_right
 from maxdeck.engine.rl.prompts import Prompt
+from maxdeck.engine.rl.time_limit import TimeLimitExceeded, time_limit
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.user_code import call_by_name, run_file
 
 Reward = Callable[..., Any]
 SAMPLE_COMPLETION = "<think>One and one.</think> <answer>2</answer>"  # For checks before there is a model.
+ENVIRONMENT = "environment"
 _MEASURES_ACCURACY = re.compile("accura|correct")
 
 
@@ -36,6 +40,11 @@ def tagged_answer(completions: list[str]) -> list[float]:
     return [0.1 * (one and x.rstrip().endswith(ANSWER_CLOSE)) for one, x in zip(has_one_pair, completions, strict=True)]
 
 
+def from_environment(environment_rewards: list[float | None]) -> list[float | None]:
+    """Gives what the environment gave."""
+    return environment_rewards
+
+
 BUILT_IN: dict[str, Reward] = {"math": right_answer, "format": tagged_answer}
 
 
@@ -46,7 +55,7 @@ def _takes_completions(value: Any) -> bool:
     return False
 
 
-def reward_functions(config: Config) -> dict[str, Reward]:
+def reward_functions(config: Config, has_environment: bool) -> dict[str, Reward]:
     """Returns the job's reward functions by name. By default an imported one counts, unless the file calls it."""
     offered = {}
     own = []
@@ -60,7 +69,9 @@ def reward_functions(config: Config) -> dict[str, Reward]:
         own = [name for name in offered if name in defined or name not in helpers] or [*offered]
         if not own:
             raise InputError(f"reward_functions_path={path} defines no function that takes `completions`.")
-    known = BUILT_IN | offered
+    given_by_environment = {ENVIRONMENT: from_environment} if has_environment else {}
+    own += given_by_environment
+    known = BUILT_IN | offered | given_by_environment
     if unknown := [name for name in config.section(RlConfig).reward_functions if name not in known]:
         raise InputError(f"In reward_functions, {unknown[0]} is not one of {short_list(known, 12)}.")
     return {name: known[name] for name in config.section(RlConfig).reward_functions or own or BUILT_IN}
@@ -90,16 +101,32 @@ class _WatchedText(str):
 class Rewards:
     """Calls a job's reward functions. It first tries each on `sample`, to learn whether it takes texts or messages."""
 
-    def __init__(self, config: Config, sample: Sequence[Prompt], sample_ids: Sequence[int]) -> None:
-        self.functions = reward_functions(config)
+    def __init__(
+        self, config: Config, sample: Sequence[Prompt], sample_ids: Sequence[int], has_environment: bool = False
+    ) -> None:
+        self.functions = reward_functions(config, has_environment)
         self._config = config
+        self._weights = config.section(RlConfig).reward_weights or (1.0,) * len(self.functions)
+        if len(self._weights) != len(self.functions):
+            names = ", ".join(self.functions)
+            raise InputError(f"reward_weights has {len(self._weights)} number(s). Give one for each of {names}.")
         self.max_steps = config.run.steps
         self._settings = SimpleNamespace(**config.flat())
         self._step = 0
         self._loop = asyncio.Runner()  # One loop for the run, since an async client is bound to its first.
         self.require_answers(sample)
-        own = [name for name, function in self.functions.items() if function not in BUILT_IN.values()]
-        self._taking_messages = {name for name in own if self._takes_messages(name, sample[:4], sample_ids)}
+        built_in = (*BUILT_IN.values(), from_environment)
+        own = [name for name, function in self.functions.items() if function not in built_in]
+        self._taking_messages = {name for name in own if self._takes_messages(name, sample[:4], [*sample_ids])}
+
+    def describe(self) -> str:
+        """Returns the sentence that says what the reward consists of."""
+        pairs = zip(self._weights, self.functions, strict=True)
+        return f"The reward is the sum of {', '.join(name if x == 1 else f'{x:g} * {name}' for x, name in pairs)}."
+
+    def totals(self, scores: np.ndarray) -> np.ndarray:
+        """Returns the rewards for scores [..., functions]."""
+        return totals(scores, np.array(self._weights))
 
     @property
     def accuracy_function(self) -> str | None:
@@ -111,14 +138,24 @@ class Rewards:
         is_order_meant = self._config.section(RlConfig).reward_functions or len(self.functions) == 1
         return next(iter(self.functions)) if is_order_meant else None
 
-    def __call__(
-        self, prompts: Sequence[Prompt], completions: Sequence[str], ids: Sequence[Sequence[int]], step: int = 0
-    ) -> np.ndarray:
-        """Returns the scores as [completions, functions], with NaN where a function gave None."""
+    def __call__(self, episodes: Sequence[Episode], step: int = 0) -> np.ndarray:
+        """Returns the scores as [episodes, functions], with NaN where a function gave None. A failure raises."""
+        scores = self.tolerantly(episodes, step)
+        if failed := next((episode for episode in episodes if episode.error), None):
+            raise failure_of(failed)
+        return scores
+
+    def tolerantly(self, episodes: Sequence[Episode], step: int = 0) -> np.ndarray:
+        """Returns the scores, with a row of NaN for an episode that has failed, or on which a function now fails."""
         self._step = step
         if not self._config.section(RlConfig).reward_functions_path:
-            self.require_answers(prompts)
-        return np.array([self._scores(name, prompts, completions, ids) for name in self.functions], np.float64).T
+            self.require_answers([episode.prompt for episode in episodes])
+        scores = np.full((len(episodes), len(self.functions)), np.nan)
+        for column, name in enumerate(self.functions):
+            if rows := [row for row, episode in enumerate(episodes) if not episode.error]:
+                scores[rows, column] = self._scores(name, [episodes[row] for row in rows])
+        scores[[bool(episode.error) for episode in episodes]] = np.nan
+        return scores
 
     def require_answers(self, prompts: Sequence[Prompt]) -> None:
         """Refuses prompts without a reference for the math reward. Beside custom rewards, some may lack one."""
@@ -131,27 +168,19 @@ class Rewards:
                 "reward_functions_path."
             )
 
-    def _takes_messages(self, name: str, prompts: Sequence[Prompt], sample_ids: Sequence[int]) -> bool:
+    def _takes_messages(self, name: str, prompts: Sequence[Prompt], sample_ids: list[int]) -> bool:
         watched = _WatchedText(SAMPLE_COMPLETION)
-        ids = [sample_ids] * len(prompts)
         watched.keys = []
-        with suppress(Exception):  # The user's code raises what it likes.
-            self._call(name, prompts, [watched] * len(prompts), ids, as_messages=False)
+        with suppress(Exception, TimeLimitExceeded):  # The user's code raises what it likes.
+            self._call(name, [Episode(x, watched, sample_ids) for x in prompts], as_messages=False)
             return bool(watched.keys)
-        with suppress(Exception):
-            self._call(name, prompts, [SAMPLE_COMPLETION] * len(prompts), ids, as_messages=True)
+        with suppress(Exception, TimeLimitExceeded):
+            self._call(name, [Episode(x, SAMPLE_COMPLETION, sample_ids) for x in prompts], as_messages=True)
             return True
         return bool(watched.keys)
 
-    def _call(
-        self,
-        name: str,
-        prompts: Sequence[Prompt],
-        completions: Sequence[str],
-        ids: Sequence[Sequence[int]],
-        *,
-        as_messages: bool,
-    ) -> list[Any]:
+    def _call(self, name: str, episodes: Sequence[Episode], *, as_messages: bool) -> list[float]:
+        prompts = [episode.prompt for episode in episodes]
         function = self.functions[name]
         names = dict.fromkeys(field for prompt in prompts for field in prompt.row)
         arguments: dict[str, Any] = {field: [x.row.get(field) for x in prompts] for field in names}
@@ -159,53 +188,56 @@ class Rewards:
             arguments["answer"] = [prompt.answer for prompt in prompts]
         arguments |= {
             "prompts": [_as_messages(x.given, "user") if as_messages else x.given for x in prompts],
-            "completions": [_as_messages(text, "assistant") if as_messages else text for text in completions],
-            "completion_ids": [[*each] for each in ids],
+            "completions": [
+                _as_messages(x.messages or x.text, "assistant") if as_messages else x.text for x in episodes
+            ],
+            "completion_ids": [[*episode.tokens] for episode in episodes],
+            "environments": [episode.environment for episode in episodes],
+            "environment_rewards": [episode.environment_reward for episode in episodes],
             "trainer_state": SimpleNamespace(global_step=self._step, max_steps=self.max_steps),
             "tmvp_config": self._settings,
         }
         arguments |= dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None)
-        scores = call_by_name(function, arguments)
-        scores = [*(self._loop.run(scores) if inspect.iscoroutine(scores) else scores)]
-        if len(scores) != len(completions) or not all(x is None or math.isfinite(x) for x in scores):
+        with time_limit(self._config.section(RlConfig).reward_timeout_seconds):
+            scores = call_by_name(function, arguments)
+            scores = [*(self._loop.run(scores) if inspect.iscoroutine(scores) else scores)]
+        if len(scores) != len(episodes) or not all(x is None or math.isfinite(x) for x in scores):
             raise ValueError("it should return a finite number, or None, for each completion")
-        return scores
-
-    def _scores(
-        self, name: str, prompts: Sequence[Prompt], completions: Sequence[str], ids: Sequence[Sequence[int]]
-    ) -> list[float]:
-        try:
-            scores = self._call(name, prompts, completions, ids, as_messages=name in self._taking_messages)
-        except Exception as error:  # The user's code raises what it likes.
-            for row in range(len(prompts)) if len(prompts) > 1 else ():
-                self._scores(name, [prompts[row]], [completions[row]], [ids[row]])  # To find the row.
-            where = (
-                f"on {completions[0][:80]!r}"
-                if len(prompts) == 1
-                else f"on this row and {len(prompts) - 1} others together"
-            )
-            raise InputError(
-                f"{prompts[0].where}: the reward {name} failed {where} ({type(error).__name__}: {first_line(error)}). "
-                "Fix it or the row, and run the same command again."
-            ) from error
         return [math.nan if x is None else float(x) for x in scores]
+
+    def _scores(self, name: str, episodes: Sequence[Episode]) -> list[float]:
+        """Returns one function's scores. If it fails, it is tried on each episode, and then on those that passed."""
+        try:
+            return self._call(name, episodes, as_messages=name in self._taking_messages)
+        except (Exception, TimeLimitExceeded) as error:  # The user's code raises what it likes.
+            cause = f"({type(error).__name__}: {first_line(error)})"
+            is_too_slow = isinstance(error, TimeLimitExceeded)
+        if len(episodes) == 1:
+            episodes[0].error = f"the reward {name} failed on {episodes[0].text[:80]!r} {cause}"
+            return [math.nan]
+        alone = [self._scores(name, [episode])[0] for episode in episodes]
+        passed = [episode for episode in episodes if not episode.error]
+        if len(passed) == len(episodes):  # Such as a connection that was lost for a moment.
+            return alone if is_too_slow else self._again(name, episodes, cause)
+        scores = np.full(len(episodes), np.nan)
+        has_passed = [not episode.error for episode in episodes]
+        scores[has_passed] = self._scores(name, passed) if passed else []  # A function may compare its completions.
+        return scores.tolist()
+
+    def _again(self, name: str, episodes: Sequence[Episode], cause: str) -> list[float]:
+        try:
+            return self._call(name, episodes, as_messages=name in self._taking_messages)
+        except (Exception, TimeLimitExceeded) as error:
+            raise InputError(
+                f"{episodes[0].prompt.where}: the reward {name} failed on this row and {len(episodes) - 1} others "
+                f"together {cause}. Fix it, and run the same command again."
+            ) from error
+
+
+def failure_of(episode: Episode) -> InputError:
+    """Returns the error that stops a job for a failed episode."""
+    return InputError(f"{episode.prompt.where}: {episode.error}. Fix it or the row, and run the same command again.")
 
 
 def _as_messages(given: Any, role: str) -> Any:
     return [{"role": role, "content": given}] if isinstance(given, str) else given
-
-
-def totals(scores: np.ndarray) -> np.ndarray:
-    """Sums each completion's scores. The total is NaN if no function scored it."""
-    return np.where(np.isnan(scores).all(-1), np.nan, np.nansum(scores, -1))
-
-
-def advantages(rewards: np.ndarray) -> np.ndarray:
-    """Normalizes rewards [prompts, generations] within each group. A reward that is NaN gets an advantage of 0.
-
-    advantage = (reward - mean) / (standard deviation + 1e-4)
-    """
-    is_scored = ~np.isnan(rewards)
-    count = np.maximum(is_scored.sum(-1, keepdims=True), 1)
-    centered = np.where(is_scored, rewards - np.nansum(rewards, -1, keepdims=True) / count, 0)
-    return centered / (np.sqrt(np.square(centered).sum(-1, keepdims=True) / np.maximum(count - 1, 1)) + 1e-4)

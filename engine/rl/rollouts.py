@@ -1,8 +1,7 @@
 """Generates RL's batches from the model's own completions and their rewards, and evaluates it on held-out prompts."""
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,17 +11,22 @@ import numpy as np
 from maxdeck.engine.data.loader.data_changes import continuation
 from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.data.loader.streams import epoch_seed
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.decoding import turn_ends
-from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
+from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest, ScoredToken
 from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.notices import notice
 from maxdeck.engine.rl.actor import Actor
+from maxdeck.engine.rl.advantages import advantages
 from maxdeck.engine.rl.batches import Completion, as_batch, filling_order
 from maxdeck.engine.rl.config import RlConfig
-from maxdeck.engine.rl.math_answers import final_answer
+from maxdeck.engine.rl.episodes import Episode, Player
+from maxdeck.engine.rl.evaluation import evaluation_sums
+from maxdeck.engine.rl.groups import ENVIRONMENT_METRICS, METRICS, Group
 from maxdeck.engine.rl.prompts import Prompt, Prompts
-from maxdeck.engine.rl.rewards import SAMPLE_COMPLETION, Rewards, advantages, totals
+from maxdeck.engine.rl.rewards import SAMPLE_COMPLETION, Rewards, failure_of
 from maxdeck.engine.runs.log import EventLog
+from maxdeck.engine.runs.rollouts import RolloutWriter, StoredGroup
 from maxdeck.engine.train.step import TrainState
 
 if TYPE_CHECKING:
@@ -30,6 +34,8 @@ if TYPE_CHECKING:
 
 _SHOWN_CHARACTERS = 2000
 _CHECKED_PROMPTS = 64
+_CHECKED_EPISODES = 4
+_STEPS_PER_ROUND = 2**24  # This keeps the seeds of a step's further rounds apart from those of other steps.
 
 
 class Rollouts:
@@ -47,8 +53,17 @@ class Rollouts:
         self._group_size = self._settings.num_generations
         self._sample = self._prompts.sample(_CHECKED_PROMPTS)
         self._sample_ids = job.tokenizer.encode(SAMPLE_COMPLETION)
-        self._rewards = Rewards(job.config, self._sample, self._sample_ids)
-        notice(f"The reward is the sum of {', '.join(self._rewards.functions)}.")
+        self._player = Player(job.config, job.tokenizer, turn_ends(job.stop_ids, job.tokenizer))
+        file = self._player.file
+        self.rewards = Rewards(job.config, self._sample, self._sample_ids, bool(file and file.gives_rewards))
+        notice(self.rewards.describe())
+        if file and file.tools:
+            notice(f"The model's tools are {', '.join(tool.name for tool in file.tools)}.")
+        self._metrics = [
+            *METRICS,
+            *(ENVIRONMENT_METRICS if file else ()),
+            *(f"reward/{x}" for x in self.rewards.functions),
+        ]
         self._rows = job.config.batch.global_batch_size
         decode = job.config.decode
         nucleus = decode.decode_sampling_nucleus_p if decode.decode_sampling_nucleus_p > 0 else 1.0
@@ -60,34 +75,46 @@ class Rollouts:
         self._completions: list[Completion] = []
         shape = (self._rows, job.config.data.max_target_length, *job.trainer.model.layers.routes_shape())
         self._routes = np.zeros(shape, np.int16) if self._settings.router_replay else None
-        self._unshown: list[dict[str, Any]] = []
-        self._show: Callable[[dict[str, Any]], None] = self._unshown.append
+        self._writer = RolloutWriter(self._settings.rollout_budget_mb * 2**20)
+        self._log: EventLog | None = None
+        self._unlogged: list[StoredGroup] = []
+        self._shown_prompt = ""
 
     def check_rewards(self) -> None:
         """Scores a fixed completion for some real prompts, from the evaluation data too."""
-        self._rewards.require_answers(self._prompts.sample(10_000))
+        self.rewards.require_answers(self._prompts.sample(10_000))
         held_out = self._job.dataset.held_out
         prompts = self._sample + (held_out.sample(_CHECKED_PROMPTS) if isinstance(held_out, Prompts) else [])
-        self._rewards(prompts, [SAMPLE_COMPLETION] * len(prompts), [self._sample_ids] * len(prompts))
+        if not self._player.file:
+            self.rewards([Episode(prompt, SAMPLE_COMPLETION, self._sample_ids) for prompt in prompts])
+            return
+        try:  # Rewards may read the environments, so these episodes are played, with a stand-in for the model.
+            self.rewards(self._player.play(prompts[:_CHECKED_EPISODES], self._sampling, 0, self._fixed_replies))
+        finally:
+            self._player.close()
+
+    def _fixed_replies(self, requests: Sequence[GenerationRequest]) -> Iterator[GenerationReply]:
+        for request in requests:
+            ids = [*self._sample_ids[: request.max_new_tokens - 1], *[*request.stop_ids][:1]]
+            yield GenerationReply(request, [ScoredToken(token, 0.0, True, []) for token in ids], finish_reason="stop")
 
     def follow(self, job: "Job") -> None:
         """Continues with a job whose steps or epochs may have changed."""
         self._job = job
-        self._rewards.max_steps = job.config.run.steps
+        self.rewards.max_steps = job.config.run.steps
         vars(self).pop("_pool", None)
 
-    def log_samples(self, log: EventLog) -> None:
-        """Logs one completion of each batch from now on, and the one that was sampled before the log opened."""
-        self._show = lambda sample: log.emit("sample", name="completion", **sample)
-        for sample in self._unshown:
-            self._show(sample)
+    def attach_log(self, log: EventLog) -> None:
+        """Records each batch from now on, and the one that was sampled before the log opened."""
+        self._log = log
+        self._record()
 
     def next(self, state: TrainState) -> Any | None:
         """Returns the next batch, or None after the last epoch. Each batch is returned num_iterations times."""
         if not self._updates_left:
-            if not (prompts := self._take_prompts()):
+            if not (groups := self._sample_batch(state)):
                 return None
-            self._completions = self._sampled(state, prompts)
+            self._use(groups, int(state.step))
             self._updates_left = self._settings.num_iterations
         self._updates_left -= 1
         config = self._job.config
@@ -95,7 +122,8 @@ class Rollouts:
         microbatches = self._job.trainer.microbatches
         shape = layout.plan.padded_rows(self._rows, microbatches), config.data.max_target_length
         order = filling_order(shape[0], microbatches, layout.mesh.shape["diloco"])
-        batch = as_batch(self._completions, self._routes, shape, order, self._settings.completions_per_row)
+        per_row = self._settings.completions_per_row
+        batch = as_batch(self._completions, self._routes, shape, order, per_row, self._metrics)
         return to_devices(batch, layout, microbatches)
 
     def is_ready(self) -> bool:
@@ -123,11 +151,11 @@ class Rollouts:
     def close(self) -> None:
         """Does nothing, since rollouts use no thread."""
 
-    def _take_prompts(self) -> list[Prompt]:
-        """Returns the next batch's prompts, which may span two epochs. Only the run's last batch can be short."""
+    def _take_prompts(self, count: int) -> list[Prompt]:
+        """Returns the next prompts, which may span two epochs. They are fewer than `count` only at the run's end."""
         data = self._job.config.data
         found = list[Prompt]()
-        while len(found) < self._rows // self._group_size:
+        while len(found) < count:
             if self._next_prompt >= len(self._pool):
                 if 0 < data.num_epoch <= self._epoch + 1:
                     break
@@ -155,52 +183,92 @@ class Rollouts:
         usable = filter(self._prompts.prompt, map(self._order(count, 0).__getitem__, range(count)))
         return [*itertools.islice(usable, batches * self._rows // self._group_size)]
 
-    def _scored(
+    def _play(
         self, state: TrainState, prompts: Sequence[Prompt], sampling: Sampling, seed: int
-    ) -> tuple[list[GenerationReply], list[str], np.ndarray]:
-        config = self._job.config
-        stop_ids = turn_ends(self._job.stop_ids, self._tokenizer)
-        new = config.data.max_target_length - config.decode.max_prefill_predict_length
-        seed = (config.run.init_weights_seed * 1_000_003 + seed) % 2**32
-        requests = [
-            GenerationRequest(x.ids, new, sampling, stop_ids, seed=seed, stream=n) for n, x in enumerate(prompts)
-        ]
-        replies = self._actor.complete(state, requests)
-        texts = [self._tokenizer.decode(x.ids[: -1 if x.finish_reason == "stop" else None]) for x in replies]
-        return replies, texts, self._rewards(prompts, texts, [reply.ids for reply in replies], int(state.step))
+    ) -> tuple[list[Episode], np.ndarray]:
+        """Returns an episode for each prompt, and their scores."""
+        seed = (self._job.config.run.init_weights_seed * 1_000_003 + seed) % 2**32
+        try:
+            episodes = self._player.play(prompts, sampling, seed, self._actor.with_weights(state).run)
+            scores = self.rewards.tolerantly(episodes, int(state.step))
+        finally:
+            self._player.close()
+        if failed := [episode for episode in episodes if episode.error]:
+            cause = f"{failed[0].prompt.where}: {failed[0].error}"
+            notice(f"{len(failed)} of {len(episodes)} episodes failed, and are left out. {cause}.")
+        return episodes, scores
 
-    def _sampled(self, state: TrainState, prompts: Sequence[Prompt]) -> list[Completion]:
-        prompts = [prompt for prompt in prompts for _ in range(self._group_size)]
-        step = int(state.step)
-        replies, texts, scores = self._scored(state, prompts, self._sampling, step)
-        rewards = totals(scores)
-        group_advantages = advantages(rewards.reshape(-1, self._group_size))
-        completions = []
+    def _sample_groups(self, state: TrainState, prompts: Sequence[Prompt], seed: int) -> list[Group]:
+        size = self._group_size
+        episodes, scores = self._play(state, [x for x in prompts for _ in range(size)], self._sampling, seed)
+        rewards = self.rewards.totals(scores)
+        spans = (slice(first, first + size) for first in range(0, len(episodes), size))
+        names = self.rewards.functions
+        return [Group(episodes[at], dict(zip(names, scores[at].T, strict=True)), rewards[at]) for at in spans]
+
+    def _sample_batch(self, state: TrainState) -> list[Group]:
+        """Returns a batch's groups. Dynamic sampling adds more, until a batch's worth have rewards that differ."""
+        wanted = self._rows // self._group_size
+        groups = list[Group]()
+        for number in range(1 + self._settings.variant.dynamic_sampling_rounds):
+            missing = wanted - sum(not group.has_equal_rewards for group in groups)
+            if not (prompts := self._take_prompts(missing)):
+                break
+            groups += self._sample_groups(state, prompts, int(state.step) + number * _STEPS_PER_ROUND)
+        if groups and all(episode.error for group in groups for episode in group.episodes):
+            raise failure_of(groups[0].episodes[0])
+        return groups
+
+    def _use(self, groups: Sequence[Group], step: int) -> None:
+        """Makes the next batch's completions. Groups that do not fit it count only in the metrics."""
+        variant = self._settings.variant
+        wanted = self._rows // self._group_size
+        if len(groups) > wanted:
+            groups = sorted(groups, key=lambda group: (group.has_equal_rewards, np.isnan(group.rewards).all()))
+        rewards = np.array([group.rewards for group in groups])
+        all_advantages = np.zeros_like(rewards)
+        all_advantages[:wanted] = advantages(rewards[:wanted], variant)
+        self._completions = []
         self._routes = None if self._routes is None else np.zeros_like(self._routes)
-        for row, reply in enumerate(replies):
-            if self._routes is not None and reply.routes is not None:
-                self._routes[row, : len(reply.routes)] = reply.routes
-            logged = {
-                "reward": rewards[row],
-                "completion_tokens": len(reply.tokens),
-                "cut_off": reply.finish_reason == "length",
-                "equal_rewards": np.abs(group_advantages[row // self._group_size]).max() < 1e-6,
-            }
-            for name, score in zip(self._rewards.functions, scores[row], strict=True):
-                logged[f"reward/{name}"] = score
-            numbers = {name: None if np.isnan(x) else float(x) for name, x in logged.items()}
-            logprobs = [token.tempered_logprob for token in reply.tokens]
-            completions.append(
-                Completion(prompts[row].ids, reply.ids, logprobs, float(group_advantages.flat[row]), numbers)
-            )
-        shown = f"{texts[0][:_SHOWN_CHARACTERS]}\n[reward {rewards[0]:.3g}]"
-        self._show({"step": step, "prompt": self._tokenizer.decode(prompts[0].ids)[-_SHOWN_CHARACTERS:], "text": shown})
-        return completions
+        for number, group in enumerate(groups):
+            for index, episode in enumerate(group.episodes):
+                completion = Completion([], [], [], float(all_advantages[number, index]), group.metrics(index))
+                if number < wanted and not episode.error:
+                    is_masked = variant.mask_truncated_completions and episode.is_truncated
+                    logprobs = [None if is_masked else logprob for logprob in episode.logprobs]
+                    completion = completion._replace(
+                        prompt=episode.prompt.ids, tokens=episode.tokens, logprobs=logprobs
+                    )
+                    if self._routes is not None and episode.routes is not None:
+                        self._routes[len(self._completions), : len(episode.routes)] = episode.routes
+                self._completions.append(completion)
+        self._unlogged = [group.stored(step, each) for group, each in zip(groups, all_advantages, strict=True)]
+        self._shown_prompt = self._tokenizer.decode(groups[0].episodes[0].prompt.ids)[-_SHOWN_CHARACTERS:]
+        self._record()
+
+    def _record(self) -> None:
+        """Stores the newest batch, and logs one of its completions, once the log is open."""
+        if not (self._log and self._unlogged):
+            return
+        step = self._unlogged[0].step
+        first = self._unlogged[0].completions[0]
+        text = f"{first.text[:_SHOWN_CHARACTERS]}\n[reward {np.nan if first.reward is None else first.reward:.3g}]"
+        self._log.emit("sample", name="completion", step=step, prompt=self._shown_prompt, text=text)
+        self._writer.write(self._log.run, step, self._unlogged)
+        self._unlogged = []
+
+    def rehearse(self, state: TrainState, count: int) -> Iterator[list[Group]]:
+        """Yields the groups of the next `count` prompts, a batch at a time, and trains on none."""
+        count = min(count, len(self._pool))
+        per_batch = self._rows // self._group_size
+        for first in range(0, count, per_batch):
+            if prompts := self._take_prompts(min(per_batch, count - first)):
+                yield self._sample_groups(state, prompts, int(state.step) + first // per_batch)
+            elif not first:
+                raise InputError("This run has used all of its prompts. Rehearse with another run_name.")
 
     def evaluate(self, state: TrainState) -> Iterator[Any]:
-        """Yields a result like `Trainer.eval_step`'s for each batch of evaluation prompts. The loss is minus the
-        reward.
-        """
+        """Yields a result like `Trainer.eval_step`'s for each batch of evaluation prompts."""
         config = self._job.config
         corpus = self._job.dataset.held_out
         assert isinstance(corpus, Prompts)
@@ -210,24 +278,5 @@ class Rollouts:
         for number in itertools.count():
             if not (some := [x for x in itertools.islice(prompts, max(1, self._rows // tries)) for _ in range(tries)]):
                 return
-            _, texts, scores = self._scored(state, some, self._sampling if tries > 1 else Sampling(), -1 - number)
-            rewards = totals(scores)
-            accuracy_function = self._rewards.accuracy_function
-            reward = np.nansum(rewards), np.isfinite(rewards).sum()
-            found = (
-                _accuracies(scores[:, [*self._rewards.functions].index(accuracy_function)] >= 1, texts, tries)
-                if accuracy_function
-                else {}
-            )
-            averaged = {"reward": reward} | {name: (x.sum(), len(x)) for name, x in found.items()}
-            yield {"policy": -reward[0]}, {"policy": reward[1]}, averaged
-
-
-def _accuracies(is_right: np.ndarray, texts: Sequence[str], tries: int) -> dict[str, Any]:
-    """Returns each prompt's accuracy from its `tries` completions, with pass@k and majority vote for several."""
-    is_right = is_right.reshape(-1, tries)
-    if tries == 1:
-        return {"accuracy": is_right.mean(1)}
-    answers = [[*map(final_answer, texts[at : at + tries])] for at in range(0, len(texts), tries)]
-    voted = [each.index(Counter(each).most_common(1)[0][0]) for each in answers]
-    return {"accuracy": is_right.mean(1), "pass_at_k": is_right.any(1), "majority": is_right[range(len(voted)), voted]}
+            episodes, scores = self._play(state, some, self._sampling if tries > 1 else Sampling(), -1 - number)
+            yield evaluation_sums(self.rewards, scores, [episode.text for episode in episodes], tries)

@@ -90,6 +90,11 @@ class RunFolder:
         return self.path / "profiles"
 
     @property
+    def rollouts(self) -> Path:
+        """Returns the folder of the completions that RL has sampled."""
+        return self.path / "rollouts"
+
+    @property
     def checkpoints(self) -> Path:
         """Returns the folder that has a subfolder for each saved step."""
         return self.path / "checkpoints"

@@ -25,6 +25,11 @@ RULES = {  # Each text fits on one line of the dashboard. docs/monitor.md has th
     "disk": "less than 1 GiB is free, or than two checkpoints",
     UNSAVED: "a save failed or was put off, with none since",
 }
+ROLLOUT_RULES = {
+    "entropy collapse": "the entropy is under a tenth of its first value",
+    "growing length": "completions doubled in length, with no more reward",
+    "equal rewards": "in 90% of the groups, all rewards are equal",
+}
 
 
 @dataclass(frozen=True)

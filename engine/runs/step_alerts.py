@@ -6,7 +6,7 @@ separate from `train/spike_guard.py`, which skips updates inside the compiled st
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from maxdeck.engine.runs.event_text import describe_program
@@ -16,6 +16,7 @@ from maxdeck.engine.text import figure
 WINDOW = 64
 _REFRESH = 16  # Medians are slow, and move slowly.
 _KEPT = 100
+_ROLLOUT_METRICS = ("entropy", "completion_tokens", "reward", "equal_rewards")
 
 
 class StepTime(NamedTuple):
@@ -41,12 +42,43 @@ class MetricBaseline(Record):
             self.deviation = 1.4826 * statistics.median(abs(seen - usual) for seen in self.values)
 
 
+class RolloutTrends(Record):
+    """Compares the means of RL's metrics over its latest steps with their means over its first ones."""
+
+    first: dict[str, float] = {}
+    latest: list[dict[str, float]] = []
+
+    def problems(self, values: Mapping[str, float]) -> Iterator[tuple[str, str, str]]:
+        """Adds a step. Every few steps, it yields the rule, the text and the advice of each problem."""
+        if all(math.isfinite(values.get(name, math.nan)) for name in _ROLLOUT_METRICS):
+            self.latest.append({name: values[name] for name in _ROLLOUT_METRICS})
+        if len(self.latest) < _REFRESH:
+            return
+        now = {name: statistics.fmean(step[name] for step in self.latest) for name in _ROLLOUT_METRICS}
+        self.latest = []
+        first = self.first = self.first or now
+        if now["entropy"] < 0.1 * first["entropy"]:
+            text = f"The entropy fell from {figure(first['entropy'])} to {figure(now['entropy'])}."
+            advice = "Unless the task is solved, lower learning_rate, or raise epsilon_high or entropy_coef."
+            yield "entropy collapse", text, advice
+        has_improved = now["reward"] > first["reward"] + 0.1 * abs(first["reward"])
+        if now["completion_tokens"] > 2 * first["completion_tokens"] and not has_improved:
+            lengths = f"{first['completion_tokens']:.0f} to {now['completion_tokens']:.0f}"
+            advice = "Read them with `maxdeck runs rollouts --sort length`. loss_algo=dr-grpo has no bias to length."
+            yield "growing length", f"Completions grew from {lengths} tokens, and the reward did not rise.", advice
+        if now["equal_rewards"] > 0.9:
+            text = f"In {now['equal_rewards']:.0%} of the groups all rewards are equal, so they teach nothing."
+            advice = "The prompts are too easy or too hard. Change them, or set dynamic_sampling_rounds."
+            yield "equal rewards", text, advice
+
+
 class IncidentDetector(Record):
     """Watches steps and compiles for incidents, such as loss spikes. It is stored in the summary."""
 
     incidents: list[Alert] = []
     loss: MetricBaseline = MetricBaseline()
     grad_norm: MetricBaseline = MetricBaseline()
+    rollouts: RolloutTrends = RolloutTrends()
     pace: list[StepTime] = []
     compiled_at: dict[Name, list[int]] = {}
     last_seen: dict[str, int] = {}  # The latest step at which each rule held.
@@ -56,6 +88,7 @@ class IncidentDetector(Record):
         self.incidents = [incident for incident in self.incidents if (incident.step or 0) < step]
         self.loss = MetricBaseline()
         self.grad_norm = MetricBaseline()
+        self.rollouts = RolloutTrends(first=self.rollouts.first if step >= _REFRESH else {})
         self.pace = []
         self.compiled_at = {}
         self.last_seen = {}
@@ -66,6 +99,9 @@ class IncidentDetector(Record):
         if 0 <= seconds < 2**32:
             self.pace.append(StepTime(seconds, min(seconds, max(0, values.get("data_seconds", 0)))))
             del self.pace[:-WINDOW]
+        if "entropy" in values:
+            for rule, text, advice in self.rollouts.problems(values):
+                self._raise(rule, step, text, advice)
         loss = values.get("loss")
         norm = values.get("grad_norm")
         if values.get("skipped"):

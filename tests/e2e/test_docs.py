@@ -107,6 +107,7 @@ NOT_RUN = {
     "^compile .*h100-8$": "It needs JAX's CUDA plugin, as in test_gpu_compiler.py.",
 }
 SHORT = "steps=2 global_batch_size=8 max_target_length=64 eval_steps=1"
+SHORT_RL = "steps=1 batch_size=1 max_target_length=72 max_prefill_predict_length=64 eval_steps=1"
 SMALL_LLAMA = "base_emb_dim=32 base_mlp_dim=48 base_num_decoder_layers=8 head_dim=8 vocab_size=264"
 # A line's stand-in: each of these replaces what it matches. No bucket is reached, since a dry launch opens none.
 EDITS = {
@@ -120,7 +121,8 @@ EDITS = {
     "^train .*profiler=xplane.*": r"\g<0> steps=4",
     "^sweep (?!.*--dry-run).*": rf"\g<0> {SHORT}",
     r"^(runs explain .*--step) \d+": r"\1 1",
-    "^rl .*": r"\g<0> steps=1 batch_size=1 max_target_length=72 max_prefill_predict_length=64 eval_steps=1",
+    "^rl .*": rf"\g<0> {SHORT_RL}",
+    "^rl .*environment_path.*": r"\g<0> max_target_length=800 max_prefill_predict_length=790",
     "^train .*Wan.*": r"\g<0> steps=1 global_batch_size=8",
     "^(train|generate) .*Wan.*": r"\g<0> video_frames=9 video_height=32 video_width=48 max_caption_length=12",
     "^(train|convert|verify) .*llama3.1-8b.*": rf"\g<0> {SMALL_LLAMA}",
@@ -163,6 +165,15 @@ def write_stand_ins(text):
     if re.search(r"\b(mine|RUN)\b", text) and "run_name=mine" not in text:
         start = ["load_parameters_path=MODEL", "dataset_path=some.txt", *SHORT.split()]
         maxdeck("train", *start, "steps=100", "run_name=mine")
+    if "tools.py" in text:
+        Path("tools.py").write_text(
+            (TESTS.parent / "docs/environments.md").read_text().split("```python")[1].split("```")[0]
+        )
+    if "rollouts solver" in text:
+        Path("rewards.py").write_text("def size(completions):\n    return [*map(len, completions)]")
+        maxdeck(
+            "rl", "load_parameters_path=MODEL", "dataset_path=questions.jsonl", *SHORT_RL.split(), "run_name=solver"
+        )
     if "profile traced" in text and "run_name=traced" not in text:
         maxdeck("train", "job.yml", "run_name=traced", "steps=4", "profiler=xplane")
     if "maxtext-run" in text:

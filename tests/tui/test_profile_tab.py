@@ -31,5 +31,5 @@ async def test_the_tab_follows_the_traces_and_compares_them():
 
 def test_all_tabs_fit_80_columns():
     for width in (80, 100, 110, 140):
-        row = dashboard._tab_row(dashboard.TABS[0], width).plain.rstrip()
+        row = dashboard._tab_row(dashboard.TABS[0], False, width).plain.rstrip()
         assert len(row) <= width and "Prof" in row and ("Checkpoints" in row) == (width > 80)

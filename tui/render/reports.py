@@ -133,7 +133,8 @@ def _folded(cells: Sequence[tuple[str, str]], widths: Sequence[int]) -> Iterator
 def rules_report(watch: Watch) -> RenderableType:
     """Renders the state of each health rule, and any damage to the event log."""
     firing = {alert.rule: Text(alert.level, f"bold {LEVELS[alert.level]}") for alert in watch.alerts}
-    rules = [(rule, firing.get(rule, Text("quiet", "green")), Text(when, "dim")) for rule, when in health.RULES.items()]
+    known = health.RULES | (health.ROLLOUT_RULES if watch.summary.facts.generates_batches else {})
+    rules = [(rule, firing.get(rule, Text("quiet", "green")), Text(when, "dim")) for rule, when in known.items()]
     report = table(("rule", "now", "fires when"), rules)
     if damaged := watch.summary.damaged_lines:
         return Group(Text(f"{damaged} line(s) of the event log could not be read, and were skipped.", "yellow"), report)

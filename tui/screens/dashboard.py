@@ -31,6 +31,7 @@ from maxdeck.tui.widgets.overview import Overview
 from maxdeck.tui.widgets.pages import Checkpoints, ConfigPane, Devices, Health, Time
 from maxdeck.tui.widgets.pane import Pane
 from maxdeck.tui.widgets.profile import Profile
+from maxdeck.tui.widgets.rollouts import Rollouts
 
 TABS: tuple[type[Pane], ...] = (
     Overview,
@@ -44,6 +45,7 @@ TABS: tuple[type[Pane], ...] = (
     Health,
     Layers,
     Profile,
+    Rollouts,
 )
 _TAB_KEYS = " ".join(["1-9", *(tab.KEY for tab in TABS if not tab.KEY.isdigit())])
 _REQUESTS: dict[control.Action, str] = {
@@ -119,7 +121,8 @@ class Dashboard(Screen[None]):
         self.query_one("#status", Drawing).show(
             lambda width, _: status_line(state.current.watch, " ".join(notes), width)
         )
-        self.query_one("#tabs", Drawing).show(lambda width, _: _tab_row(type(self.pane), width), type(self.pane))
+        row_of = (type(self.pane), state.current.watch.summary.facts.generates_batches)
+        self.query_one("#tabs", Drawing).show(lambda width, _: _tab_row(*row_of, width), row_of)
         if self.pane.is_mounted:
             self.pane.draw()
         offered_for = (state.current.watch, state.current.watch.state, len(state.runs))
@@ -187,6 +190,7 @@ class Dashboard(Screen[None]):
         }
         sections |= {"Metrics": Metrics.BINDINGS, "Alerts": ALERT_KEYS, "Logs": Logs.BINDINGS}
         sections |= {"Compare": Compare.BINDINGS, "Layers": Layers.BINDINGS, "Profile": Profile.BINDINGS}
+        sections["Rollouts"] = Rollouts.BINDINGS
         self.app.push_screen(Help(sections, _LEGEND))
 
     def _is_listed(self, binding: Binding) -> bool:
@@ -217,16 +221,19 @@ class Dashboard(Screen[None]):
         yield SystemCommand("Keys", "Lists the keys", self.action_help)
 
 
-def _tab_row(current: type[Pane], width: int) -> Text:
-    """Returns the roomiest form of the row that fits the width."""
-    rows = [_spaced_tabs(current, gap, is_short) for gap, is_short in ((" ", False), ("", False), ("", True))]
-    return next((row for row in rows if len(row.plain.rstrip()) <= width), rows[-1])
+def _tab_row(current: type[Pane], has_rollouts: bool, width: int) -> Text:
+    """Returns the roomiest form of the row that fits the width. In the narrowest, Rollouts takes another's place."""
+    tabs = [tab for tab in TABS if tab is not Rollouts or has_rollouts or tab is current]
+    rows = [_spaced_tabs(tabs, current, gap, is_short) for gap, is_short in ((" ", False), ("", False), ("", True))]
+    left_out = Layers if current is Profile else Profile
+    rows.append(_spaced_tabs([tab for tab in tabs if tab is not left_out], current, "", True))
+    return next((row for row in rows if len(row.plain.rstrip()) <= width), rows[2])
 
 
-def _spaced_tabs(current: type[Pane], gap: str, is_short: bool) -> Text:
+def _spaced_tabs(tabs: Iterable[type[Pane]], current: type[Pane], gap: str, is_short: bool) -> Text:
     row = Text(no_wrap=True, overflow="crop")
-    for index, tab in enumerate(TABS):
-        click = Style.from_meta({"@click": f"screen.tab({index})"})
+    for tab in tabs:
+        click = Style.from_meta({"@click": f"screen.tab({TABS.index(tab)})"})
         look = Style(bold=True, reverse=True) if tab is current else Style()
         row.append(f"{gap}{tab.KEY}", (look if tab is current else Style(color="cyan")) + click)
         title = tab.SHORT_TITLE if is_short and tab.SHORT_TITLE else tab.TITLE

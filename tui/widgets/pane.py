@@ -19,7 +19,7 @@ class Pane(Container):
     TITLE: ClassVar[str]
     SHORT_TITLE: ClassVar[str] = ""  # It replaces a long title in a narrow terminal.
     KEY: ClassVar[str]  # The key that opens the tab.
-    needs = ""  # What to read besides events: "settings", "checkpoints", "output" or "profiles".
+    needs = ""  # What to read besides events: "settings", "checkpoints", "output", "profiles" or "rollouts".
 
     class RunChosen(Message):
         """Announces that the tab has changed the current run."""

@@ -1,4 +1,4 @@
-"""Defines reinforcement learning with GRPO or GSPO. `engine/rl/` has its keys, rollouts and rewards."""
+"""Defines reinforcement learning with GRPO and its variants. `engine/rl/` has its keys, rollouts and rewards."""
 
 from __future__ import annotations
 
@@ -88,6 +88,8 @@ class Rl(Pretrain):
             yield "At decode_sampling_temperature=0 a prompt's completions are all the same. Raise it."
         if config.compute.dropout_rate and config.compute.enable_dropout:
             yield "With dropout, the model that is trained is not the one that sampled. Remove dropout_rate."
+        if self.settings.sampler_correction != "none" and self.settings.num_iterations > 1:
+            yield "With num_iterations above 1, the clipped ratio corrects for the sampler. Remove sampler_correction."
         if decode.draft_model_path or decode.num_speculative_tokens:
             yield "Rollouts do not use speculative decoding. Remove draft_model_path and num_speculative_tokens."
 
@@ -109,7 +111,7 @@ class Rl(Pretrain):
         """Returns the user's Python files."""
         from maxdeck.engine.jobs.inputs import InputSpec, read_file
 
-        keys = ("reward_functions_path", "dataset_processor_path")
+        keys = ("reward_functions_path", "environment_path", "dataset_processor_path")
         return {name: InputSpec(getattr(self.settings, name), read_file, "script") for name in keys}
 
     def default_batch_size(self, rows: int) -> int:
@@ -170,7 +172,9 @@ class Rl(Pretrain):
             raise InputError("router_replay is for models with experts, and this one has none. Remove it.")
         if layout.mesh.shape["diloco"] > 1 and uses_diloco(self.config, layout.plan):
             notice("Rollouts use the shared weights, from which replicas drift between outer steps. Watch sampler_gap.")
-        return Policy(self.settings, self.config.decode.decode_sampling_temperature)
+        decode = self.config.decode
+        longest = (self.config.data.max_target_length or 0) - decode.max_prefill_predict_length
+        return Policy(self.settings, decode.decode_sampling_temperature, longest)
 
     def dummy_batch(self, trainer: Trainer, rows: Batch) -> Any:
         """Returns the rows with placeholder log-probabilities, advantages and routes."""
@@ -201,8 +205,8 @@ class Rl(Pretrain):
         return source
 
     def attach_log(self, source: BatchSource, log: EventLog) -> None:
-        """Has the source log one completion of each batch."""
-        cast("Rollouts", source).log_samples(log)
+        """Has the source store each batch, and log one of its completions."""
+        cast("Rollouts", source).attach_log(log)
 
     def evaluation(self, job: Job, source: BatchSource, frozen: Arrays) -> Callable[[TrainState], Iterator[Any]]:
         """Returns a function that samples and scores completions of the evaluation prompts."""

@@ -9,7 +9,9 @@ from references import CONFIGS, assert_stepped_as, save_chat_model, save_referen
 from steering import assert_same_run, train_with
 
 from maxdeck.engine.formats.native import read_record
-from maxdeck.engine.rl.rewards import advantages, right_answer, tagged_answer, totals
+from maxdeck.engine.rl.advantages import advantages, totals
+from maxdeck.engine.rl.config import Variant
+from maxdeck.engine.rl.rewards import right_answer, tagged_answer
 from maxdeck.engine.runs.events import read_events
 from support import ONE_PLAIN_STEP, maxdeck, metrics, refused, write_jsonl
 
@@ -165,7 +167,8 @@ def test_a_processor_rewards_that_abstain_or_fail_and_evaluation():
     maxdeck("rl", *keys, "reward_functions=same,one", "eval_dataset_path=prompts.jsonl", "run_name=a")
     assert (events("a", "eval")[0]["accuracy"], events("a", "eval")[0]["reward"]) == pytest.approx((1 / 3, 4 / 3))
     assert [metrics("a", name) for name in ("reward", "equal_rewards", "grad_norm")] == [[1], [1], [0]]
-    error = refused("rl", *keys, "reward_functions=fragile")
+    assert events("a", "eval")[0]["reward/same"] == 0.5
+    error = refused("rl", *keys, "reward_functions=fragile", "--dry-run")
     assert "prompts.jsonl, line 2: the reward fragile failed" in error and "ZeroDivisionError" in error
 
 
@@ -182,7 +185,7 @@ def test_built_in_rewards_and_advantages():
     assert right_answer(["0.5", "5", "1"], ["1/2", "so #### 4", None]) == [True, False, None]
     assert tagged_answer(["so <answer>4</answer>\n", "<answer>4</answer> or 5"]) == [0.1, 0]
     rewards = totals(np.array([[[1, np.nan], [2, 1], [np.nan, np.nan]], [[0.1, 0]] * 3, [[np.nan] * 2] * 3]))
-    assert advantages(rewards) == pytest.approx(np.array([[-1, 1, 0], [0] * 3, [0] * 3]) / 2**0.5, abs=1e-4)
+    assert advantages(rewards, Variant()) == pytest.approx(np.array([[-1, 1, 0], [0] * 3, [0] * 3]) / 2**0.5, abs=1e-4)
 
 
 def test_refusals():

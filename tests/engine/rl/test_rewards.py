@@ -1,10 +1,12 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 from math_verify import parse, verify
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.rl import math_process
+from maxdeck.engine.rl.episodes import Episode
 from maxdeck.engine.rl.math_answers import final_answer, is_right
 from maxdeck.engine.rl.rewards import Rewards
 from rows import Job, user
@@ -86,7 +88,26 @@ async def from_ids(completion_ids, trainer_state, log_metric, solution, **others
     return [len(ids) + trainer_state.global_step + x for ids, x in zip(completion_ids, solution)]
 """
     rewards, prompts = rewards_of(source, {"prompt": prompt, "solution": 100})
-    assert rewards(prompts, ["", "four"], [[], [1, 2]], 10).tolist() == [[3, 0, 0, 110], [7, 4, 4, 112]]
+    episodes = [Episode(prompts[0], "", []), Episode(prompts[1], "four", [1, 2])]
+    assert rewards(episodes, 10).tolist() == [[3, 0, 0, 110], [7, 4, 4, 112]]
+
+
+def test_a_function_that_fails_or_hangs_costs_only_that_episode():
+    source = """
+import time
+
+def share(completions):
+    for text in completions:
+        try:
+            time.sleep(3600 * (text == "hang"))
+        except Exception:
+            pass
+    return [1 / len(text) / len(completions) for text in completions]
+"""
+    rewards, (prompt, _) = rewards_of(source, {"prompt": "a"}, reward_timeout_seconds=0.5)
+    episodes = [Episode(prompt, text) for text in ("a", "hang", "", "ab")]
+    np.testing.assert_array_equal(rewards.tolerantly(episodes)[:, 0], [1 / 2, np.nan, np.nan, 1 / 4])
+    assert "over 0.5 seconds" in episodes[1].error and "ZeroDivisionError" in episodes[2].error
 
 
 def test_an_imported_function_counts_unless_the_file_calls_it(monkeypatch):

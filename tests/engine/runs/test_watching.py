@@ -174,11 +174,22 @@ def test_every_second_is_accounted_for_across_a_restart():
     assert ledger.seconds == expected | {"evaluating": 4} and ledger.goodput == 30 / 121
 
 
+def log_rollouts(log, **changes):
+    usual = {"entropy": 2.0, "completion_tokens": 100, "reward": 0.3, "equal_rewards": 0.4}
+    log_steps(log, range(100, 116), **usual)
+    log_steps(log, range(116, 132), **usual | {"entropy": 0.5, "completion_tokens": 300, "reward": 0.6})
+    assert rules() == []
+    log_steps(log, range(132, 148), **usual | changes)
+
+
 PROVOCATIONS = {
     "skipped step": lambda log: log.emit("step", step=100, loss=math.nan, skipped=1.0),
     "nan": lambda log: log_steps(log, [100], grad_norm=math.inf),
     "loss spike": lambda log: log_steps(log, [100], loss=4.5),
     "gradient blow-up": lambda log: log_steps(log, [100], grad_norm=7.0),
+    "entropy collapse": lambda log: log_rollouts(log, entropy=0.1),
+    "growing length": lambda log: log_rollouts(log, completion_tokens=250),
+    "equal rewards": lambda log: log_rollouts(log, equal_rewards=0.95),
     "starved of data": lambda log: log_steps(log, range(100, 130), data_seconds=0.4),
     "recompiling": lambda log: [(log_steps(log, [n]), log.emit("compiled", name="f", seconds=1)) for n in (100, 101)],
     "memory": lambda log: log.emit("devices", **HOST | {"chips": [CHIP, CHIP | {"memory_used": 31.9 * GIB}]}),
@@ -239,9 +250,10 @@ def test_silence(is_local, heartbeat_age, step_age, state, rule):
 
 def test_every_rule_is_provoked_above_and_documented():
     others = {"slow host", "stale heartbeat", "stalled", "unsaved"}  # test_saving.py provokes the last.
-    assert set(health.RULES) == {*PROVOCATIONS, *others} - {"host memory"}
+    known = health.RULES | health.ROLLOUT_RULES
+    assert set(known) == {*PROVOCATIONS, *others} - {"host memory"}
     manual = (TESTS.parent / "docs/monitor.md").read_text()
-    assert [rule for rule in health.RULES if f"| {rule} |" not in manual] == []
+    assert [rule for rule in known if f"| {rule} |" not in manual] == []
 
 
 def test_a_tpu_s_metrics_are_read_and_what_is_missing_stays_absent(tmp_path, monkeypatch):
