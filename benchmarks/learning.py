@@ -1,6 +1,6 @@
 """Does each post-training job learn? Makes up its data, runs it as a user would, and scores unseen examples.
 
-    python benchmarks/learning.py FOLDER [lora] [dpo] [distill] [rl]
+    python benchmarks/learning.py FOLDER [lora] [dpo] [distill] [rl] [tools]
 
 It prints each command. The folder keeps the data and the runs, so that a second call resumes.
 """
@@ -30,6 +30,23 @@ def exact(completions, answer):  # The built-in `math` takes a bare digit too, a
 
 def shuffled(completions, answer):
     return random.Random("".join(completions)).sample(exact(completions, answer), len(completions))
+"""
+TOOL_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+    "{% for m in messages %}{{ m.role }}{{ m.content }}{% for call in m.tool_calls or [] %}"
+    "<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}assistant{% endif %}"
+)
+LOCKER = """import random
+
+
+class Locker:
+    def reset(self, answer):
+        self.code = random.choice("0123456789") if IS_SHUFFLED else answer
+
+    def look(self) -> str:
+        'Reads the code.'
+        return self.code
 """
 
 
@@ -152,8 +169,53 @@ def rl():
         print(f"{run}: {right / 256:.1%} of unseen answers are right, and {formed / 256:.1%} have the format")
 
 
+def tools():
+    """Name a digit that only a tool knows. At first, the model calls it 30% of the time, and heeds half of those.
+
+    It counts as learned at 90% on each seed, and as not learned at 25% or less with the tool's results shuffled.
+    """
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    draw = random.Random(0)
+    call = {"type": "function", "function": {"name": "look", "arguments": {}}}
+
+    def guess():
+        code, other = draw.choices("0123456789", k=2)
+        looking = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": code}]
+        answer = {"role": "assistant", "content": f"#### {draw.choice([code, other])}"}
+        messages = [{"role": "user", "content": "Code?"}, *looking * (draw.random() < 0.3), answer]
+        return {"messages": messages, "tools": [{"type": "function", "function": {"name": "look"}}]}
+
+    inner = ByteLevelBPETokenizer()
+    words = ["look", "user", "Code", "assistant", "####", f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call>"]
+    inner.train_from_iterator(words * 2, vocab_size=320, special_tokens=["</s>"], show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner._tokenizer, eos_token="</s>")
+    tokenizer.chat_template = TOOL_TEMPLATE
+    tokenizer.save_pretrained("words")
+    write("looking.jsonl", (guess() for _ in range(4000)))
+    for name, count in (("codes.jsonl", 4000), ("new-codes.jsonl", 256)):
+        write(name, ({"prompt": "Code?", "answer": str(draw.randrange(10))} for _ in range(count)))
+    Path("rewards.py").write_text(REWARDS)
+    shape = "base_emb_dim=64 base_mlp_dim=192 base_num_decoder_layers=2 base_num_query_heads=4 base_num_kv_heads=4"
+    shape += " head_dim=16 vocab_size=320 tokenizer_path=words max_target_length=128 global_batch_size=8"
+    maxdeck(f"sft {shape} dataset_path=looking.jsonl steps=400 learning_rate=3e-3 run_name=looking")
+    keys = "load_parameters_path=looking dataset_path=codes.jsonl eval_dataset_path=new-codes.jsonl eval_steps=-1"
+    keys += " max_target_length=64 max_prefill_predict_length=16 batch_size=8 num_batches=200 learning_rate=1e-3"
+    keys += " eval_interval=1000 reward_functions_path=rewards.py reward_functions=exact max_turns=2 loss_algo=dr-grpo"
+    keys += " learning_rate_final_fraction=1"
+    keys += " num_eval_passes=2"  # So it samples. A greedy answer could be right after hardly any learning.
+    for name, seed in itertools.product(("true", "shuffled"), range(3)):
+        Path(f"{name}.py").write_text(f"IS_SHUFFLED = {name == 'shuffled'}\n{LOCKER}")
+        run = f"locker-{name}-{seed}"
+        maxdeck(
+            f"rl {keys} environment_path={name}.py init_weights_seed={seed} data_shuffle_seed={seed} run_name={run}"
+        )
+        print("{}: {:.1%} of unseen codes were right, and now {:.1%} are".format(run, *held_out(run, "accuracy")))
+
+
 if __name__ == "__main__":
-    JOBS = {job.__name__: job for job in (lora, dpo, distill, rl)}
+    JOBS = {job.__name__: job for job in (lora, dpo, distill, rl, tools)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(JOBS)}; else all")
