@@ -276,10 +276,12 @@ def test_a_run_refuses_another_loss_function():
 
 def test_an_edited_reward_is_refused_unless_it_had_stopped_the_run():
     write_jsonl("prompts.jsonl", ({"prompt": "Hi", "number": number} for number in range(40)))
-    Path("rewards.py").write_text("def share(completions, number):\n    return [1 / (n - 3) for n in number]\n")
+    Path("rewards.py").write_text(
+        "def share(completions, number):\n    return [1 / (n // 2 * 3 - 3) for n in number]\n"
+    )
     job = ["rl", *TINY, *SCHEDULE, "dataset_path=prompts.jsonl", "reward_functions_path=rewards.py", "run_name=r"]
     job += ["num_generations=2", "max_prefill_predict_length=28", "enable_data_shuffling=false"]
-    assert "line 4" in refused(*job, "steps=2")
+    assert "line 3" in refused(*job, "steps=2")
     replace_in("rewards.py", b"- 3", b"+ 3")
     assert "From step 1 on, the run uses other content" in maxdeck(*job, "steps=2").err
     replace_in("rewards.py", b"+ 3", b"+ 4")
