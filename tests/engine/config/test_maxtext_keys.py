@@ -94,11 +94,12 @@ def test_maxtexts_dropout_has_one_mask_along_the_sequence(kind, shared_masks, mo
     ctx, dropout = Context(tokens, tokens, jnp.ones_like(tokens), jax.random.key(0)), Context.dropout
 
     def recorded(self, x, *arguments, **options):
-        masks.append(dropout(replace(self, key=ctx.key), jnp.ones(x.shape), *arguments, **options))
+        with jax.ensure_compile_time_eval():  # A layer is traced on its own, so a tracer could not leave it.
+            masks.append(dropout(replace(self, key=ctx.key), jnp.ones(x.shape), *arguments, **options))
         return x
 
     monkeypatch.setattr(Context, "dropout", recorded)
-    masks = jax.jit(lambda arrays: (bind(model, arrays)(ctx), masks)[1])(initial_arrays(array_specs(model), 0))
+    jax.eval_shape(lambda arrays: bind(model, arrays)(ctx), initial_arrays(array_specs(model), 0))
     assert sum(bool((mask == mask[:, :1]).all()) for mask in masks) == shared_masks
     assert any(mask.shape[-1] == model_spec.shape.layers[0].mlp.hidden for mask in masks) == (kind != "branch")
 
