@@ -147,7 +147,7 @@ def test_refusals_have_openais_shape(server):
         ({"messages": MESSAGES, "top_logprobs": 2}, chat, 400, "needs logprobs"),
         ({"prompt": "a"}, {"key": "wrong"}, 401, "API key"),
         (None, {"path": "/v1/models", "method": "GET", "key": "é"}, 401, "API key"),
-        ({"prompt": "a", "model": "other"}, {}, 404, "only model is m"),
+        ({"prompt": "a", "model": "other"}, {}, 404, "has only m"),
         ({}, {"path": "/v1/embeddings"}, 404, "/v1/chat/completions"),
         (None, {"method": "GET"}, 405, "POST"),
         ({"prompt": "a" * 50_000}, {}, 413, "50000 bytes"),
