@@ -135,7 +135,7 @@ def test_only_a_two_way_layer_sees_ahead_and_its_sinks_still_count(is_two_way):
     """A query that has its own token and the next, with equal scores, gives each a third beside an equal sink."""
     ctx, zeros = one_document(3, ahead=jnp.int32([[1, 0, 0]])), jnp.zeros((1, 3, 1, 3))
     attending, values = AttentionDispatcher(build(), 1.0, is_two_way=is_two_way), jnp.eye(3)[None, :, None]
-    arrays = arrange({0: [0] * 3}, {0: 0}, [np.zeros((1, 1), np.int32)], True, "cpu").index
+    arrays = arrange({0: [0] * 3}, {0: 0}, [np.zeros((1, 1), np.int32)], True, "cpu").index_arrays
     arrays |= {name: arrays[name][:, :3] for name in ("positions", "token_spans")}
     index = CacheIndex(**jax.tree.map(jnp.asarray, arrays), layout=attending.build.layout, kernel="xla")
     cache = KeyValueCache(Pages(jnp.zeros((1, 8, 2, 3))), index=index).appended(zeros, values, ctx.positions)
