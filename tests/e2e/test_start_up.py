@@ -8,8 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-import torch
-from references import save_chat_model, save_reference
+from references import save_chat_model, save_reference, torch
 
 from maxdeck.engine.checkpoints.loading import load_weights
 from maxdeck.engine.checkpoints.source_model import find_source

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 import tokenizers
-import torch
 import transformers
-from references import CONFIGS, save_chat_model, save_reference
+from references import CONFIGS, save_chat_model, save_reference, torch
 
 import maxdeck as api
 from maxdeck.engine.infer.scheduler import Scheduler
