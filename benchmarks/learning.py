@@ -31,6 +31,8 @@ def exact(completions, answer):  # The built-in `math` takes a bare digit too, a
 def shuffled(completions, answer):
     return random.Random("".join(completions)).sample(exact(completions, answer), len(completions))
 """
+TINY_POLICY = "base_emb_dim=64 base_mlp_dim=192 base_num_decoder_layers=2 base_num_query_heads=4 base_num_kv_heads=4"
+TINY_POLICY += " head_dim=16 max_target_length=128 global_batch_size=8"
 TOOL_TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
     "{% for m in messages %}{{ m.role }}{{ m.content }}{% for call in m.tool_calls or [] %}"
@@ -152,8 +154,7 @@ def rl():
     write("questions.jsonl", ({"prompt": x, "answer": max(x)} for x in lists[256:]))
     write("new-questions.jsonl", ({"prompt": x, "answer": max(x)} for x in lists[:256]))
     Path("rewards.py").write_text(REWARDS)
-    shape = "base_emb_dim=64 base_mlp_dim=192 base_num_decoder_layers=2 base_num_query_heads=4 base_num_kv_heads=4"
-    shape += " head_dim=16 vocab_size=264 tokenizer_path=bytes max_target_length=128 global_batch_size=8"
+    shape = f"{TINY_POLICY} vocab_size=264 tokenizer_path=bytes"
     maxdeck(f"sft {shape} dataset_path=guesses.jsonl steps=600 learning_rate=3e-3 run_name=guessing")
     keys = "load_parameters_path=guessing dataset_path=questions.jsonl eval_dataset_path=new-questions.jsonl"
     keys += " max_target_length=40 max_prefill_predict_length=32 batch_size=8 num_batches=60 learning_rate=3e-4"
@@ -170,9 +171,10 @@ def rl():
 
 
 def tools():
-    """Name a digit that only a tool knows. At first, the model calls it 30% of the time, and heeds half of those.
+    """Name a digit that only a tool knows.
 
-    It counts as learned at 90% on each seed, and as not learned at 25% or less with the tool's results shuffled.
+    The initial model calls the tool in 30% of its episodes, and answers with the tool's result in half of those. The
+    target is an accuracy of 90% on each seed, and of at most 25% when the tool's results are shuffled.
     """
     from tokenizers import ByteLevelBPETokenizer
     from transformers import PreTrainedTokenizerFast
@@ -197,8 +199,7 @@ def tools():
     for name, count in (("codes.jsonl", 4000), ("new-codes.jsonl", 256)):
         write(name, ({"prompt": "Code?", "answer": str(draw.randrange(10))} for _ in range(count)))
     Path("rewards.py").write_text(REWARDS)
-    shape = "base_emb_dim=64 base_mlp_dim=192 base_num_decoder_layers=2 base_num_query_heads=4 base_num_kv_heads=4"
-    shape += " head_dim=16 vocab_size=320 tokenizer_path=words max_target_length=128 global_batch_size=8"
+    shape = f"{TINY_POLICY} vocab_size=320 tokenizer_path=words"
     maxdeck(f"sft {shape} dataset_path=looking.jsonl steps=400 learning_rate=3e-3 run_name=looking")
     keys = "load_parameters_path=looking dataset_path=codes.jsonl eval_dataset_path=new-codes.jsonl eval_steps=-1"
     keys += " max_target_length=64 max_prefill_predict_length=16 batch_size=8 num_batches=200 learning_rate=1e-3"

@@ -95,9 +95,8 @@ class Head:
 
         def of_chunk(hidden: Array, targets: Array) -> tuple[Array, Array]:
             logprobs = jax.nn.log_softmax(cross_entropy.compute_logits(hidden, table, self.cap) / temperature)
-            return jnp.take_along_axis(logprobs, targets[..., None], -1)[..., 0], -(jnp.exp(logprobs) * logprobs).sum(
-                -1
-            )
+            entropies = -(jnp.exp(logprobs) * logprobs).sum(-1)
+            return jnp.take_along_axis(logprobs, targets[..., None], -1)[..., 0], entropies
 
         return self.by_chunks(of_chunk, wanted, hidden, targets)
 

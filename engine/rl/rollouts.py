@@ -65,6 +65,7 @@ class Rollouts:
             *(f"reward/{x}" for x in self.rewards.functions),
         ]
         self._rows = job.config.batch.global_batch_size
+        self._batch_prompts = self._rows // self._group_size
         decode = job.config.decode
         nucleus = decode.decode_sampling_nucleus_p if decode.decode_sampling_nucleus_p > 0 else 1.0
         self._sampling = Sampling(decode.decode_sampling_temperature, decode.decode_sampling_top_k, nucleus)
@@ -181,7 +182,7 @@ class Rollouts:
         if epochs < 2 or config.run.steps != batches * epochs * self._settings.num_iterations:
             return range(count)
         usable = filter(self._prompts.prompt, map(self._order(count, 0).__getitem__, range(count)))
-        return [*itertools.islice(usable, batches * self._rows // self._group_size)]
+        return [*itertools.islice(usable, batches * self._batch_prompts)]
 
     def _play(
         self, state: TrainState, prompts: Sequence[Prompt], sampling: Sampling, seed: int
@@ -208,10 +209,9 @@ class Rollouts:
 
     def _sample_batch(self, state: TrainState) -> list[Group]:
         """Returns a batch's groups. Dynamic sampling adds more, until a batch's worth have rewards that differ."""
-        wanted = self._rows // self._group_size
         groups = list[Group]()
         for number in range(1 + self._settings.variant.dynamic_sampling_rounds):
-            missing = wanted - sum(not group.has_equal_rewards for group in groups)
+            missing = self._batch_prompts - sum(not group.has_equal_rewards for group in groups)
             if not (prompts := self._take_prompts(missing)):
                 break
             groups += self._sample_groups(state, prompts, int(state.step) + number * _STEPS_PER_ROUND)
@@ -222,7 +222,7 @@ class Rollouts:
     def _use(self, groups: Sequence[Group], step: int) -> None:
         """Makes the next batch's completions. Groups that do not fit it count only in the metrics."""
         variant = self._settings.variant
-        wanted = self._rows // self._group_size
+        wanted = self._batch_prompts
         if len(groups) > wanted:
             groups = sorted(groups, key=lambda group: (group.has_equal_rewards, np.isnan(group.rewards).all()))
         rewards = np.array([group.rewards for group in groups])
@@ -260,10 +260,9 @@ class Rollouts:
     def rehearse(self, state: TrainState, count: int) -> Iterator[list[Group]]:
         """Yields the groups of the next `count` prompts, a batch at a time, and trains on none."""
         count = min(count, len(self._pool))
-        per_batch = self._rows // self._group_size
-        for first in range(0, count, per_batch):
-            if prompts := self._take_prompts(min(per_batch, count - first)):
-                yield self._sample_groups(state, prompts, int(state.step) + first // per_batch)
+        for first in range(0, count, self._batch_prompts):
+            if prompts := self._take_prompts(min(self._batch_prompts, count - first)):
+                yield self._sample_groups(state, prompts, int(state.step) + first // self._batch_prompts)
             elif not first:
                 raise InputError("This run has used all of its prompts. Rehearse with another run_name.")
 
@@ -273,7 +272,7 @@ class Rollouts:
         corpus = self._job.dataset.held_out
         assert isinstance(corpus, Prompts)
         tries = self._settings.num_eval_passes
-        limit = config.run.eval_steps * self._rows // self._group_size
+        limit = config.run.eval_steps * self._batch_prompts
         prompts = itertools.islice(filter(None, map(corpus.prompt, range(len(corpus)))), limit if limit > 0 else None)
         for number in itertools.count():
             if not (some := [x for x in itertools.islice(prompts, max(1, self._rows // tries)) for _ in range(tries)]):
