@@ -25,6 +25,9 @@ def gcs_server():
             server.start()
         try:
             gcsfs.GCSFileSystem.clear_instance_cache()
-            yield gcsfs.GCSFileSystem(token="anon", use_listings_cache=False)
+            files = gcsfs.GCSFileSystem(token="anon", use_listings_cache=False)
+            # Soft deletion would keep every deleted checkpoint in this process's memory.
+            files.call("PATCH", "b/bucket", json={"softDeletePolicy": {"retentionDurationSeconds": "0"}})
+            yield files
         finally:
             server.stop()
