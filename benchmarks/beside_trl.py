@@ -1,6 +1,6 @@
 """Post-training speed: `maxdeck sft` and `maxdeck rl` beside TRL's trainers, on a CPU, in alternating rounds.
 
-    python benchmarks/beside_trl.py [sft] [grpo] [grpo-cut] --peer-python with-trl/bin/python
+    python benchmarks/beside_trl.py [sft] [grpo] [grpo-cut] [grpo-long] --peer-python with-trl/bin/python
 
 Both train all of a real model with float32 weights, AdamW and clipping, on the same rows, and each round has its own
 seed. Time is the wall clock between the ends of steps, after a warm-up. maxdeck has its default dtype. In the first
@@ -25,7 +25,8 @@ from throughput import CPU_DTYPES, KEEPING, PROGRAM, output_of
 
 MODEL, WARM_UP_STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 1
 ROWS, LENGTH, PROMPTS, GENERATIONS = 2, 512, 2, 8
-ROOM = {"grpo": (64, 256), "grpo-cut": (48, 128)}  # For a prompt and its completion. The second cuts nearly all off.
+# For a prompt and its completion. The second cuts nearly all completions off. The third's prompts fill their room.
+ROOM = {"grpo": (64, 256), "grpo-cut": (48, 128), "grpo-long": (512, 128)}
 OURS = {"sft": f"sft global_batch_size={ROWS} max_target_length={LENGTH}"} | {
     job: f"rl batch_size={PROMPTS} num_generations={GENERATIONS} max_prefill_predict_length={prompt} "
     f"max_target_length={prompt + new} reward_functions_path=rewards.py"
@@ -59,11 +60,24 @@ def documented_functions():
                 yield node.name, ast.unparse(node), words
 
 
+def long_questions(tokens):
+    """Each has about that many tokens, with those of the chat template."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    question = "\n\nExplain in detail what this code does."
+    room = tokens - len(tokenizer.apply_chat_template([{"role": "user", "content": question}])["input_ids"]) - 6
+    codes = (tokenizer.encode(code) for _, code, _ in documented_functions())
+    return [tokenizer.decode(ids[:room]) + question for ids in itertools.islice((x for x in codes if x[room:]), 32)]
+
+
 def rows_of(job):
     if job == "grpo":
         sums = itertools.product(range(3, 9), range(6, 13), range(2, 18))
         asked = (f"A shop has {a} boxes of {b} pens, and sells {c} pens. How many are left?" for a, b, c in sums)
         return [{"prompt": [{"role": "user", "content": text}]} for text in asked]
+    if job == "grpo-long":
+        return [{"prompt": [{"role": "user", "content": text}]} for text in long_questions(ROOM[job][0])]
     found = [each for each in documented_functions() if len(each[1] + each[2]) < 1200][:1000]
     if job == "grpo-cut":
         return [{"prompt": [{"role": "user", "content": f"Write the function {name[:16]}."}]} for name, *_ in found]
@@ -131,9 +145,11 @@ def compare(job, args):
     """SFT by its tokens, since the two fill their batches differently, and GRPO by its steps."""
     steps = WARM_UP_STEPS + (args.steps or (10 if job == "sft" else 3))
     runs = {"maxdeck": partial(by_maxdeck, job, steps, args.key)}
+    dtypes = [args.dtype] if args.dtype else CPU_DTYPES
+    modes = ["eager"] if args.eager else ["eager", "torch.compile"]
     settings = SFT_SETTINGS if job == "sft" else GRPO_SETTINGS
     settings = {name: settings[name] for name in args.setting if name in settings} or settings
-    for (name, options), dtype, mode in itertools.product(settings.items(), CPU_DTYPES, ("eager", "torch.compile")):
+    for (name, options), dtype, mode in itertools.product(settings.items(), dtypes, modes):
         options = options | {"bf16": dtype == "bfloat16", "torch_compile": mode != "eager"}
         runs[f"TRL, {name}, {dtype}, {mode}"] = partial(by_trl, args.peer_python, job, steps, options)
     speeds = {who: [] for who in runs}
@@ -158,6 +174,8 @@ if __name__ == "__main__":
     parser.add_argument("--key", action="append", default=[], help="key=value, for maxdeck")
     names = [*SFT_SETTINGS, *GRPO_SETTINGS]
     parser.add_argument("--setting", action="append", default=[], choices=names, help="TRL's best, if it is known")
+    parser.add_argument("--dtype", choices=CPU_DTYPES, help="TRL's best, if it is known")
+    parser.add_argument("--eager", action="store_true", help="if torch.compile is known not to help TRL")
     parser.add_argument("--as-peer", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.as_peer:

@@ -1,6 +1,6 @@
 """Does each post-training job learn? Makes up its data, runs it as a user would, and scores unseen examples.
 
-    python benchmarks/learning.py FOLDER [lora] [dpo] [distill] [rl] [tools]
+    python benchmarks/learning.py FOLDER [lora] [dpo] [distill] [rl] [tools] [asynchronous]
 
 It prints each command. The folder keeps the data and the runs, so that a second call resumes.
 """
@@ -40,6 +40,7 @@ TOOL_TEMPLATE = (
     "{% if add_generation_prompt %}assistant{% endif %}"
 )
 LOCKER = """import random
+import time
 
 
 class Locker:
@@ -48,6 +49,7 @@ class Locker:
 
     def look(self) -> str:
         'Reads the code.'
+        time.sleep(SECONDS)
         return self.code
 """
 
@@ -65,10 +67,14 @@ def write(name, rows):
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+def logged(run, kind, field):
+    lines = (line for log in sorted(Path("runs", run, "events/host0").iterdir()) for line in log.open())
+    return [event[field] for event in map(json.loads, lines) if event["type"] == kind]
+
+
 def held_out(run, field):
     """Before the first step, and after the last."""
-    lines = (line for log in sorted(Path("runs", run, "events/host0").iterdir()) for line in log.open())
-    found = [event[field] for event in map(json.loads, lines) if event["type"] == "eval"]
+    found = logged(run, "eval", field)
     return found[0], found[-1]
 
 
@@ -170,11 +176,10 @@ def rl():
         print(f"{run}: {right / 256:.1%} of unseen answers are right, and {formed / 256:.1%} have the format")
 
 
-def tools():
-    """Name a digit that only a tool knows.
+def locker_keys():
+    """Prepares the task of naming a digit that only a tool knows, and returns the keys of its RL job.
 
-    The initial model calls the tool in 30% of its episodes, and answers with the tool's result in half of those. The
-    target is an accuracy of 90% on each seed, and of at most 25% when the tool's results are shuffled.
+    The initial model calls the tool in 30% of its episodes, and answers with the tool's result in half of those.
     """
     from tokenizers import ByteLevelBPETokenizer
     from transformers import PreTrainedTokenizerFast
@@ -206,17 +211,41 @@ def tools():
     keys += " eval_interval=1000 reward_functions_path=rewards.py reward_functions=exact max_turns=2 loss_algo=dr-grpo"
     keys += " learning_rate_final_fraction=1"
     keys += " num_eval_passes=2"  # So it samples. A greedy answer could be right after hardly any learning.
-    for name, seed in itertools.product(("true", "shuffled"), range(3)):
-        Path(f"{name}.py").write_text(f"IS_SHUFFLED = {name == 'shuffled'}\n{LOCKER}")
+    for name, is_shuffled, seconds in (("true", False, 0), ("shuffled", True, 0), ("slow", False, 1)):
+        Path(f"{name}.py").write_text(f"IS_SHUFFLED = {is_shuffled}\nSECONDS = {seconds}\n{LOCKER}")
+    return keys
+
+
+def on_three_seeds(name, keys):
+    for seed in range(3):
         run = f"locker-{name}-{seed}"
-        maxdeck(
-            f"rl {keys} environment_path={name}.py init_weights_seed={seed} data_shuffle_seed={seed} run_name={run}"
-        )
+        maxdeck(f"rl {keys} init_weights_seed={seed} data_shuffle_seed={seed} run_name={run}")
         print("{}: {:.1%} of unseen codes were right, and now {:.1%} are".format(run, *held_out(run, "accuracy")))
 
 
+def tools():
+    """The target is an accuracy of 90% on each seed, and of at most 25% when the tool's results are shuffled."""
+    keys = locker_keys()
+    for name in ("true", "shuffled"):
+        on_three_seeds(name, f"{keys} environment_path={name}.py")
+
+
+def asynchronous():
+    """The same task and target, two batches ahead. Then the time of 30 steps, with a tool that takes a second."""
+    keys = locker_keys()
+    on_three_seeds("ahead", f"{keys} environment_path=true.py off_policy_steps=2")
+    seconds = []
+    for ahead in (0, 2):
+        # The model hardly changes, so that both runs call the tool equally often.
+        slow = "environment_path=slow.py num_batches=50 learning_rate=1e-9 eval_interval=-1"
+        maxdeck(f"rl {keys} {slow} off_policy_steps={ahead} run_name=waiting-{ahead}")
+        times = logged(f"waiting-{ahead}", "step", "time")
+        seconds.append((times[45] - times[15]) / 30)  # Earlier steps compile, and the last ones start no episodes.
+    print("A step takes {:.2f} s, or {:.2f} s asynchronously: {:.2f}x".format(*seconds, seconds[0] / seconds[1]))
+
+
 if __name__ == "__main__":
-    JOBS = {job.__name__: job for job in (lora, dpo, distill, rl, tools)}
+    JOBS = {job.__name__: job for job in (lora, dpo, distill, rl, tools, asynchronous)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(JOBS)}; else all")

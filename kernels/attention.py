@@ -4,13 +4,14 @@ Every kernel here and in `attention_tpu` and `attention_gpu` takes
     q         [batch, length, heads, dim]
     k, v      [batch, length, kv_heads, dim]; each is shared by heads / kv_heads adjacent query heads (GQA)
     segments  [batch, length]: segment ids 1, 2, ... for the documents of a packed row, in order, then 0 for padding.
-              None means that each row is one document.
+              None means that each row is one document. The kernels of this file also take `SharedSegments`.
     window    the sliding window: a query attends to the last `window` keys of its segment, itself included
     cap       the logit softcap: scores = cap * tanh(scores / cap)
     sinks     [heads]: attention sinks, which are extra logits in the softmax that have no value
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,22 @@ from jax import Array
 MASKED = -1e30  # Finite, so that a query with no visible key gives no NaN.
 # From this length on, score blocks are recomputed in the backward pass, which keeps memory linear.
 _RECOMPUTE_FROM_LENGTH = 1024
+
+
+class SharedSegments(NamedTuple):
+    """Replaces the segment ids of rows in which a token may belong to several sequences, as a shared prompt does."""
+
+    ids: Array
+    positions: Array  # [batch, length]: each token's position in its sequences.
+    members: Array  # [batch, segment id, length]: whether a token belongs to that segment's sequence.
+
+    def mask(self, queries: Array | slice, keys: slice, window: int | None) -> Array:
+        """Returns the causal mask within sequences, [batch, queries, keys], for some indices of the rows."""
+        in_sequence = jax.vmap(lambda members, ids: members[ids])(self.members[..., keys], self.ids[:, queries])
+        return in_sequence & causal_mask(self.positions[:, queries], self.positions[:, keys], window)
+
+
+Segments = Array | SharedSegments | None
 
 
 def causal_mask(query_positions: Array, key_positions: Array, window: int | None, ahead: Array | None = None) -> Array:
@@ -32,8 +49,10 @@ def causal_mask(query_positions: Array, key_positions: Array, window: int | None
     return mask if window is None else mask & (distance < window)
 
 
-def packed_mask(segments: Array | None, queries: range, keys: range, window: int | None) -> Array:
+def packed_mask(segments: Segments, queries: range, keys: range, window: int | None) -> Array:
     """Returns the causal mask within segments, [batch or 1, queries, keys], for two ranges of the rows."""
+    if isinstance(segments, SharedSegments):
+        return segments.mask(slice(queries.start, queries.stop), slice(keys.start, keys.stop), window)
     mask = causal_mask(jnp.arange(queries.start, queries.stop), jnp.arange(keys.start, keys.stop), window)[None]
     if segments is None:
         return mask
@@ -49,7 +68,7 @@ def reference_attention(
     q: Array,
     k: Array,
     v: Array,
-    segments: Array | None,
+    segments: Segments,
     sinks: Array | None = None,
     *,
     scale: float,
@@ -113,7 +132,7 @@ def blockwise_attention(
     q: Array,
     k: Array,
     v: Array,
-    segments: Array | None,
+    segments: Segments,
     sinks: Array | None = None,
     *,
     scale: float,
@@ -128,9 +147,10 @@ def blockwise_attention(
     q = group_heads(q, k.shape[2])
     k = k.swapaxes(1, 2)
     v = v.swapaxes(1, 2)
+    reach = length if window is None or isinstance(segments, SharedSegments) else window  # A prefix may be far back.
 
-    def attend(queries: range, q: Array, k: Array, v: Array, segments: Array | None) -> Array:
-        keys = range(0 if window is None else max(0, queries.start - window + 1), queries.stop)
+    def attend(queries: range, q: Array, k: Array, v: Array, segments: Segments) -> Array:
+        keys = range(max(0, queries.start - reach + 1), queries.stop)
         k = k[:, :, keys.start : keys.stop]
         v = v[:, :, keys.start : keys.stop]
         mask = packed_mask(segments, queries, keys, window)
@@ -141,15 +161,19 @@ def blockwise_attention(
     return ungroup_heads(jnp.concatenate([call(q, k, v, segments) for call in calls], axis=3))
 
 
-def max_attention_scores(q: Array, k: Array, segments: Array, window: int | None) -> Array:
+def max_attention_scores(q: Array, k: Array, segments: Array | SharedSegments, window: int | None) -> Array:
     """Returns each head's largest unmasked q . k over the real tokens, [heads], and at least 0. QK-Clip uses it."""
-    positions = jnp.arange(q.shape[1])
+    indices = jnp.arange(q.shape[1])
 
-    def max_for_query(inputs: tuple[Array, Array, Array]) -> Array:
-        query, position, segment = inputs  # [batch, heads, dim], [], [batch]
+    def visible_keys(index: Array) -> Array:
+        if isinstance(segments, SharedSegments):
+            return segments.mask(index[None], slice(None), window)[:, 0]
+        return causal_mask(index[None], indices, window) & (segments == segments[:, index, None]) & (segments > 0)
+
+    def max_for_query(inputs: tuple[Array, Array]) -> Array:
+        query, index = inputs  # [batch, heads, dim], []
         grouped = query.reshape(len(query), k.shape[2], -1, k.shape[3])
         scores = jnp.einsum("bhgd,bkhd->bkhg", grouped, k, preferred_element_type=jnp.float32)
-        mask = causal_mask(position[None], positions, window) & (segments == segment[:, None]) & (segments > 0)
-        return jnp.where(mask[..., None, None], scores, 0).max((0, 1)).ravel()
+        return jnp.where(visible_keys(index)[..., None, None], scores, 0).max((0, 1)).ravel()
 
-    return jax.lax.map(max_for_query, (q.swapaxes(0, 1), positions, segments.T), batch_size=256).max(0, initial=0)
+    return jax.lax.map(max_for_query, (q.swapaxes(0, 1), indices), batch_size=256).max(0, initial=0)

@@ -19,7 +19,7 @@ from maxdeck.kernels.attention import MASKED, blockwise_attention, causal_mask, 
 from maxdeck.kernels.blocks import join_blocks, padded, split_into_blocks
 
 BLOCK = 512
-_LOOP_ABOVE_LENGTH = 4096
+LOOP_ABOVE_LENGTH = 4096
 
 
 class MaskInputs(NamedTuple):
@@ -104,7 +104,7 @@ def xla_attention(q: Array, k: Array, v: Array, segments: Array | None, *sinks: 
 
     Short rows use `blockwise_attention`. Long rows use the loop here, whose program and temporaries have a fixed size.
     """
-    if q.shape[1] <= _LOOP_ABOVE_LENGTH:
+    if q.shape[1] <= LOOP_ABOVE_LENGTH:
         return blockwise_attention(q, k, v, segments, *sinks, **options)
     indices = jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2])
     tokens = MaskInputs(indices, jnp.ones_like(indices) if segments is None else segments)

@@ -11,13 +11,13 @@ no_effect:
     mtp_reuse_input_embedding, router_topk_matmul_vjp, use_fused_qkv_kernel, use_fused_out_kernel, use_mla_absorbed_mqa,
     use_csa_streamindex_kernel, use_csa_vmap_selection_mask, rope_dot_pairwise, prng_impl, use_tokamax_gdn, te_mhc,
   ]
-  it sets up Pathways or vLLM, and maxdeck samples with its own decoder, on the trainer's devices: [
-    use_pathways, chips_per_vm, trainer_devices_fraction, sampler_devices_fraction, num_trainer_slices,
+  it sets up Pathways or vLLM, and maxdeck samples with its own decoder: [
+    use_pathways, chips_per_vm, num_trainer_slices,
     num_samplers_slices, async_scheduling, hbm_utilization_vllm, swap_space_vllm_gb, kv_cache_buffer,
     max_num_batched_tokens, max_num_seqs, enable_dp_attention, reshard_chunk_size, rollout_micro_batch_size,
     vllm_hf_config_path, vllm_hf_overrides, vllm_additional_config, use_weight_converter, use_weight_planner,
     weight_sync_manifest_check, rollout_backend, kv_tp_size, moe_mlp_tp_size, weight_sync_debug, use_raiden_ffi,
-    vllm_load_format, rollout_expert_parallelism, max_concurrency, free_kv_cache_during_weight_sync, vllm_block_size,
+    vllm_load_format, rollout_expert_parallelism, free_kv_cache_during_weight_sync, vllm_block_size,
     gc_collect_after_weight_sync, debug_converter, gcs_debug_path,
   ]
   each of maxdeck's hosts runs the whole program, and reads its own shards: [
@@ -122,6 +122,10 @@ no_effect:
     enable_llm_inference_pool, prefix_caching_hbm_byte, prefix_caching_dram_byte,
   ]
   key=value and student_overrides always win over a preset's shape: [override_model_config]
+  off_policy_steps alone makes rollouts asynchronous: [use_agentic_rollout]
+  whitespace never changes the math reward, and a near miss earns nothing, as in MaxText: [
+    reward_white_space_format_match, reward_ratio_guess_to_answer_high, reward_ratio_guess_to_answer_low,
+  ]
   RL packs its own microbatches, and scores them in the job's process: [
     train_micro_batch_size, max_seq_token_per_tpu, reward_num_workers, reward_worker_timeout_seconds,
     math_verify_timeout, math_verify_num_procs,
@@ -149,8 +153,8 @@ no_effect:
 no_effect_defaults: {
   shard_mode: "auto", max_inflight_computations: 2, shardy: true, remove_size_one_mesh_axis_from_type: true,
   enable_padding_causal_mask: true, megablox: true, muon_type: "optax_muon", use_custom_sort_vjp: true,
-  mla_naive_kvcache: true, prng_impl: "unsafe_rbg", use_pathways: true, chips_per_vm: 4, trainer_devices_fraction: 0.5,
-  sampler_devices_fraction: 0.5, num_trainer_slices: -1, num_samplers_slices: -1, async_scheduling: true,
+  mla_naive_kvcache: true, prng_impl: "unsafe_rbg", use_pathways: true, chips_per_vm: 4,
+  num_trainer_slices: -1, num_samplers_slices: -1, async_scheduling: true,
   hbm_utilization_vllm: 0.72, swap_space_vllm_gb: 2, kv_cache_buffer: 256, rollout_micro_batch_size: -1,
   use_weight_converter: true, rollout_backend: "maxtext", kv_tp_size: 1, moe_mlp_tp_size: 1, vllm_load_format: "dummy",
   rollout_expert_parallelism: 1, free_kv_cache_during_weight_sync: true, gc_collect_after_weight_sync: true,
@@ -202,7 +206,8 @@ no_effect_defaults: {
   prefix_caching_dram_byte: 100000000000, train_micro_batch_size: -1, reward_worker_timeout_seconds: 180.0,
   math_verify_timeout: 120, eval_mode: "pass", num_moe_token_chunks: 1, batch_split_factor: 1,
   expert_replica_max_send: 4, moe_ring_pipeline_mode: "none", moe_ep_all_gather_sparse_core_id: 1,
-  prefetch_fsdp_two_stage_dcn: true, ulysses_pin_row_major_layout: "auto", max_concurrency: 256,
+  prefetch_fsdp_two_stage_dcn: true, ulysses_pin_row_major_layout: "auto", use_agentic_rollout: false,
+  reward_white_space_format_match: 1.0, reward_ratio_guess_to_answer_high: 0.0, reward_ratio_guess_to_answer_low: 0.0,
   profiler_max_num_hosts: 1, profiler_start_invocation: 2, profiler_num_invocations: 1, profiler_timeout_secs: 60.0,
   mesh_axes: ["diloco", "data", "stage", "fsdp", "fsdp_transpose", "context", "context_usp_ulysses", "context_autoregressive", "tensor", "tensor_sequence", "expert", "autoregressive"],
   data_sharding: [["data", "stage", "fsdp", "fsdp_transpose", "context", "context_usp_ulysses", "context_autoregressive", "tensor", "tensor_sequence", "expert", "autoregressive"]],
@@ -315,12 +320,10 @@ not_built: {
   sa_context_offload_fp8: false, sa_context_device_fp8: false, audio_max_mel_frames: 3000,
   synthetic_image_height_range: [224, 2160], synthetic_image_width_range: [224, 3840],
   synthetic_num_images_per_example_range: [1, 1], rollout_weight_dtype: null, rollout_fp8_moe: false,
-  elastic_global_batch_size_mode: "scaled", student_params_to_update: null, use_agentic_rollout: false,
-  off_policy_steps: 0, convert_checkpoint_if_possible: false, eval_batch_size: -1, test_batch_start_index: 0,
-  train_fraction: 1.0, eval_sampling_strategy: "greedy", stop_strings: null, reward_exact_answer: 1.0,
-  reward_white_space_format_match: 1.0, reward_exact_format_match: 0.1, reward_partial_format_match: 0.0,
-  reward_ratio_guess_to_answer_high: 0.0, reward_ratio_guess_to_answer_low: 0.0, penalty_incorrect_format: 0.0,
-  penalty_incorrect_answer: 0.0, reasoning_start_token: "<reasoning>", reasoning_end_token: "</reasoning>",
+  elastic_global_batch_size_mode: "scaled", student_params_to_update: null,
+  convert_checkpoint_if_possible: false, eval_batch_size: -1, test_batch_start_index: 0,
+  train_fraction: 1.0, eval_sampling_strategy: "greedy", stop_strings: null,
+  reasoning_start_token: "<reasoning>", reasoning_end_token: "</reasoning>",
   reasoning_start_token_in_prompt: false, solution_start_token: "<answer>", solution_end_token: "</answer>",
   data_template_path: "maxtext/examples/chat_templates/gsm8k_rl.json", formatting_func_path: null,
   formatting_func_kwargs: {}, lti_use_general_linear_map: false, distill_weights_copy_map: {},
@@ -400,9 +403,7 @@ instead:
     gdn_cp_state,
   ]
   Rewards of your own go in reward_functions_path: [
-    reward_exact_answer, reward_white_space_format_match, reward_exact_format_match, reward_partial_format_match,
-    reward_ratio_guess_to_answer_high, reward_ratio_guess_to_answer_low, penalty_incorrect_format,
-    penalty_incorrect_answer, reasoning_start_token, reasoning_end_token, reasoning_start_token_in_prompt,
+    reasoning_start_token, reasoning_end_token, reasoning_start_token_in_prompt,
     solution_start_token, solution_end_token,
   ]
   In training on text, a long document is split and loses nothing: [use_truncation]
@@ -456,7 +457,8 @@ job_defaults:
     eval_dataset_name: "openai/gsm8k", eval_split: "test", skip_jax_distributed_system: true, data_shuffle_seed: 42,
     gradient_clipping_threshold: 0.1, decode_sampling_nucleus_p: 1.0, decode_sampling_top_k: 50,
     decode_sampling_temperature: 0.9, eval_interval: 10, rollout_tensor_parallelism: 1, num_generations: 2,
-    grpo_beta: 0.08, batch_size: 1, num_batches: 4, eval_steps: 5, hf_name: "main",
+    grpo_beta: 0.08, batch_size: 1, num_batches: 4, eval_steps: 5, hf_name: "main", trainer_devices_fraction: 0.5,
+    sampler_devices_fraction: 0.5,
   }
 
 # Keys that edit the shape of a family whose config.json has one of these spellings. For others they are not built.

@@ -139,21 +139,21 @@ def compile_step(
             if is_quick or report["finished"] or "refusal" in report:
                 for text in report["notices"]:
                     notice(text)
-                return _with_sampler(report, config) | {"remembered": True}
+                return _with_sampler(report, config, hardware.chip.platform) | {"remembered": True}
     with tempfile.TemporaryDirectory(prefix="maxdeck-") as dumps:
         report = _run_compiler(request | {"hlo": hlo and str(hlo), "dumps": dumps, "is_quick": is_quick}, on_phase)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, json.dumps(report).encode())
-    return _with_sampler(report, config) | {"remembered": False}
+    return _with_sampler(report, config, hardware.chip.platform) | {"remembered": False}
 
 
-def _with_sampler(report: Report, config: Config) -> Report:
+def _with_sampler(report: Report, config: Config, platform: str) -> Report:
     """Adds the estimated memory of RL's sampler, which is a separate program."""
     if not config.kind.generates_batches:
         return report
     config = config.updated(**{name: report[name] for name in ("dtype", "global_batch_size", "max_target_length")})
-    beside = round(config.kind.sampler_bytes(manifest_of(config), report["devices"], report["limit_bytes"]))
+    beside = round(config.kind.sampler_bytes(manifest_of(config), report["devices"], platform, report["limit_bytes"]))
     fits = report["fits"] and report["bytes_per_device"] + beside <= report["limit_bytes"]
     return report | {"fits": fits, "sampler_bytes": beside}
 

@@ -17,12 +17,11 @@ from maxdeck.engine.config.data import DATA_KEYS
 from maxdeck.engine.config.fields import Tag
 from maxdeck.engine.config.schema import Config, keys_with
 from maxdeck.engine.data.loader.prefetch import to_devices
-from maxdeck.engine.jobs.build import build_job
+from maxdeck.engine.jobs.build import build_job, training_mesh
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.memory_check import out_of_memory_explained
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import array_specs, initial_arrays, quantized_array
-from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.train.saved_state import first_state
 
@@ -73,7 +72,7 @@ class Bench:
         config = config.reset(["tokenizer_path", "lora_restore_path", "eval_interval", "keep_best_checkpoints"])
         config = config.updated(dataset_type="synthetic", steps=1000, **settings)
         with tempfile.TemporaryDirectory() as folder:
-            return build_job(config, RunFolder(Path(folder, "bench")), make_mesh(config.hardware, self.devices))
+            return build_job(config, RunFolder(Path(folder, "bench")), training_mesh(config, self.devices))
 
     def seconds(self, call: Callable[[], Any]) -> float:
         """Returns a call's median time. CPU calls are not queued, since queued collectives can deadlock there."""

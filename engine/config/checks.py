@@ -91,11 +91,11 @@ def _kind_problems(config: Config) -> Iterator[str]:
 
 def _media_problems(config: Config) -> Iterator[str]:
     kind = config.kind
-    if config.model.has_towers and not kind.is_next_token:
+    if config.model.has_towers and not (kind.is_next_token or kind.generates_batches):
         yield f"{kind.title} is not supported for a model with towers. use_multimodal=false trains its text half."
     given = config.data.changed_keys(Tag.MEDIA) + config.optimizer.changed_keys(Tag.MEDIA)
     if given and config.model.architecture and not kind.trains_on_media:
-        yield f"{given[0]} is for `maxdeck sft` with use_multimodal=true. Run that, or remove it."
+        yield f"{given[0]} is for `maxdeck sft` or `rl` with use_multimodal=true. Run that, or remove it."
 
 
 def _pattern_problems(name: str, patterns: Iterable[str]) -> Iterator[str]:

@@ -13,11 +13,13 @@ import pkgutil
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from maxdeck.engine.config.fields import Section, Tag
 
 if TYPE_CHECKING:
+    from jax import Device
+
     from maxdeck.engine.config.resolved import BatchedConfig
     from maxdeck.engine.config.schema import Config
     from maxdeck.engine.data.corpus import Corpus
@@ -38,6 +40,14 @@ if TYPE_CHECKING:
     from maxdeck.engine.train.step import Trainer, TrainState
 
 _KINDS_PACKAGE = "maxdeck.engine.jobs.kinds"
+
+
+class BatchShape(NamedTuple):
+    """Describes the rows of a batch, without those that pad it to fit the mesh."""
+
+    rows: int
+    length: int
+    expanded_rows: int = 0  # If a row shares prefixes: the rows of max_target_length that its sequences may fill.
 
 
 class JobKind(ABC):
@@ -147,9 +157,13 @@ class JobKind(ABC):
         """Returns the global batch size if none is given. `rows` is what the per-device size comes to."""
         return rows
 
-    def default_microbatches(self, rows_per_device: int, length: int, platform: str) -> int:
+    def default_microbatches(self, devices: int, platform: str) -> int:
         """Returns gradient_accumulation_steps for generated batches, if neither it nor a per-device size is given."""
         return 1
+
+    def batch_shape(self, can_share_prefixes: bool) -> BatchShape:
+        """Returns the shape of a batch, once its keys are resolved. The argument says what the model supports."""
+        return BatchShape(self.config.batch.global_batch_size or 0, self.config.data.max_target_length or 0)
 
     def requested_steps(self) -> int:
         """Returns the steps that this kind's keys ask for, or 0. The key `steps` takes precedence."""
@@ -175,9 +189,13 @@ class JobKind(ABC):
         """Returns the config of another frozen model, such as a teacher, that runs in every step."""
         return None
 
-    def sampler_bytes(self, manifest: Manifest, devices: int, memory_bytes: float) -> float:
+    def sampler_bytes(self, manifest: Manifest, devices: int, platform: str, memory_bytes: float) -> float:
         """Returns the memory on each device that generating batches takes, outside the training step."""
         return 0
+
+    def training_devices(self, devices: Sequence[Device]) -> Sequence[Device]:
+        """Returns those of the job's devices that form the mesh of its training step."""
+        return devices
 
     def with_assumed_inputs(self, placeholder: str) -> Config:
         """Returns the config with a placeholder for the weights that a plan can do without."""

@@ -11,6 +11,8 @@ def implicit_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     if not {"architecture", "weight_decay_roles", "enable_dropout"} <= stored.keys():
         return {}
     found: dict[str, Any] = {} if "split_shards" in stored else {"split_shards": False}
+    if "share_prompts" not in stored and stored.get("loss_agg_mode") == "sequence-mean-token-mean":
+        found["loss_agg_mode"] = None  # It was the default.
     if "dropout_type" in stored:
         return found
     if parse_value(stored.get("dropout_rate")):

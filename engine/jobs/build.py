@@ -1,9 +1,11 @@
 """Builds a training job from its config. `build_job` shows the whole set-up in order."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from jax import Device
 from jax.sharding import Mesh
 
 from maxdeck import __version__
@@ -29,11 +31,17 @@ from maxdeck.engine.jobs.resolve import Resolution, resolve_config
 from maxdeck.engine.jobs.trainer import make_trainer
 from maxdeck.engine.jobs.untrained_tokens import untrained_token_ids
 from maxdeck.engine.parallel import hosts
+from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.trainable import frozen_towers
 from maxdeck.engine.runs.folder import RunFolder
 
 # These files may run one of transformers' own models, such as a reward model.
 _KEYS_OF_USER_CODE = ("reward_functions_path", "environment_path", "dataset_processor_path")
+
+
+def training_mesh(config: Config, devices: Sequence[Device]) -> Mesh:
+    """Returns the mesh of a job's training step, which has all the devices unless its kind keeps some for sampling."""
+    return make_mesh(config.hardware, config.kind.training_devices(devices))
 
 
 def build_job(config: Config, run: RunFolder, mesh: Mesh, local: tuple[Path, ...] = ()) -> Job:

@@ -12,14 +12,13 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.corpus import surveyed
 from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.data.loader.streams import shuffled
-from maxdeck.engine.jobs.build import build_job_on_all_hosts
+from maxdeck.engine.jobs.build import build_job_on_all_hosts, training_mesh
 from maxdeck.engine.jobs.frozen import frozen_structs
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.lora import restored_adapter
 from maxdeck.engine.jobs.steering import steered_command
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.notices import notice
-from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.runs.folder import RunFolder
 
 ROW_CHECK_SECONDS = 30
@@ -27,7 +26,7 @@ ROW_CHECK_SECONDS = 30
 
 def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> dict[str, Any]:
     """Checks the data, the rewards, the stored tensors' names and shapes, and that the step traces."""
-    job = build_job_on_all_hosts(steered_command(config, run).config, run, make_mesh(config.hardware, devices))
+    job = build_job_on_all_hosts(steered_command(config, run).config, run, training_mesh(config, devices))
     _check_stored(job)
     _check_rows(job)
     job.kind.check_job(job)

@@ -7,9 +7,8 @@ from typing import Any
 import jax
 
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.jobs.build import build_job
+from maxdeck.engine.jobs.build import build_job, training_mesh
 from maxdeck.engine.jobs.initial_state import starting_state
-from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.rl.groups import Group
 from maxdeck.engine.rl.rehearsal import judge
 from maxdeck.engine.rl.rollouts import Rollouts
@@ -21,7 +20,7 @@ def rehearse(
 ) -> dict[str, Any]:
     """Returns the report on the `count` prompts that the job would take next, with the weights that it would have."""
     with jax.default_matmul_precision(config.compute.matmul_precision):
-        job = build_job(config, run, make_mesh(config.hardware, devices))
+        job = build_job(config, run, training_mesh(config, devices))
         source = job.kind.open_source(job)
         assert isinstance(source, Rollouts) and job.tokenizer
         state = starting_state(job, source, cache(job.load_frozen))

@@ -1,5 +1,6 @@
 """Chooses the value of every automatic key, for a model on a set of devices."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -133,11 +134,12 @@ def choose_compute(config: ConfigT, model_spec: ModelSpec, layout: Layout) -> tu
     scan_layers = scans_layers(config.updated(remat_policy=remat_policy), layout.platform, division)
     parallel = config.updated(gather_weights_ahead=gathered_ahead(division, config, chip) > 0).parallel
 
-    rows = config.batch.global_batch_size
+    rows = config.kind.batch_shape(manifest.can_share_prefixes).rows
     padded_rows = layout.plan.padded_rows(rows, config.batch.gradient_accumulation_steps)
     if padded_rows > rows:
+        unpadded = math.ceil(config.batch.global_batch_size * padded_rows / rows)
         notice(
-            f"Each batch is padded with {padded_rows - rows} empty row(s). A global batch of {padded_rows} wastes none."
+            f"Each batch is padded with {padded_rows - rows} empty row(s). A global batch of {unpadded} wastes none."
         )
     config = config.updated(
         remat_policy=remat_policy,

@@ -18,7 +18,7 @@ from maxdeck.engine.errors import DivergedError, InputError, JobError
 from maxdeck.engine.formats.native import MaxdeckModel
 from maxdeck.engine.infer.generate import Generator
 from maxdeck.engine.infer.sampler import Sampling
-from maxdeck.engine.jobs.build import build_job_on_all_hosts
+from maxdeck.engine.jobs.build import build_job_on_all_hosts, training_mesh
 from maxdeck.engine.jobs.custom_objective import with_objective
 from maxdeck.engine.jobs.early_compile import start_compiling
 from maxdeck.engine.jobs.initial_state import has_finished_unsaved, require_same_result, starting_state
@@ -32,7 +32,6 @@ from maxdeck.engine.layers.state import Arrays
 from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.objective import Objective
 from maxdeck.engine.parallel import hosts
-from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.hardware import peak_tflops
 from maxdeck.engine.runs.bucket_sync import BucketSync
 from maxdeck.engine.runs.control import RequestInbox
@@ -122,7 +121,7 @@ class _Runner:
             # The log opens only once the first batch exists, so that a refused job leaves the run as it was.
             with notices.listening(early_notices.append):
                 command = steered_command(config, run.local)
-                job = build_job_on_all_hosts(command.config, run, make_mesh(config.hardware, self.devices))
+                job = build_job_on_all_hosts(command.config, run, training_mesh(config, self.devices))
                 job = with_objective(job, self.objective)
                 stack.enter_context(out_of_memory_explained(job))
                 if hosts.from_first(hosts.is_first() and has_finished_unsaved(job, run)):

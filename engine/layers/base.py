@@ -1,7 +1,7 @@
 """Defines what every layer receives: a `Build` when it is created, and a `Context` when it is called."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +11,10 @@ from jax import Array
 
 from maxdeck.engine.config.schema import CustomRematConfig, KernelConfig, LayerLossConfig, ParallelConfig
 from maxdeck.engine.layers.cache import CacheIndex
+from maxdeck.engine.layers.prefixes import Prefixes
 from maxdeck.engine.parallel.mesh import Layout
 from maxdeck.engine.parallel.statistics import PEAK
+from maxdeck.kernels.attention import SharedSegments
 
 Reports = dict[str, Array]
 Initializer = Callable[[Array, tuple[int, ...]], Array]  # An initializer: it maps a random key and a shape to values.
@@ -134,11 +136,38 @@ class Context:
     inserted: MediaEmbeddings | None = None
     cache_index: CacheIndex | None = None  # In decoding, it says where the tokens are in the caches.
     adapters: Array | None = None  # [batch, length, adapters]: each token's choice from a bank of adapters, one-hot.
+    prefixes: Prefixes | None = None  # It is set if sequences of a row share their first tokens.
 
     @property
     def real_positions(self) -> Array:
         """Returns the positions, with -1 for padding."""
         return jnp.where(self.segments > 0, self.positions, -1)
+
+    @property
+    def sequence_counts(self) -> Array:
+        """Returns the number of sequences that each token belongs to: 0 for padding, and above 1 in a shared prefix."""
+        return self.segments > 0 if self.prefixes is None else self.prefixes.members.sum(1)
+
+    @property
+    def attention_segments(self) -> Array | SharedSegments:
+        """Returns the segments as an attention kernel takes them."""
+        if self.prefixes is None:
+            return self.segments
+        return SharedSegments(self.segments, self.positions, self.prefixes.members)
+
+    def expanded(self, arrays: Any) -> tuple[Any, "Context"]:
+        """Returns a pytree of [batch, length, ...] with whole sequences in its rows, and the context for those rows."""
+        if self.prefixes is None:
+            return arrays, self
+        by_token = self.tokens, self.positions, self.ahead
+        arrays, (tokens, positions, ahead) = jax.tree.map(self.prefixes.expanded, (arrays, by_token))
+        is_real = jax.lax.collapse(self.prefixes.sources, 0, 2) > 0
+        segments = jnp.cumsum(positions == 0, 1) * is_real
+        return arrays, replace(self, tokens=tokens, positions=positions, segments=segments, ahead=ahead, prefixes=None)
+
+    def collapsed(self, x: Array) -> Array:
+        """Returns a result for the rows of `expanded` in this context's own layout."""
+        return x if self.prefixes is None else self.prefixes.collapsed(x)
 
     def show(self, name: str, x: Array) -> Array:
         """Records an activation under `name` if they are being collected, and returns it unchanged."""

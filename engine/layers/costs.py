@@ -17,7 +17,8 @@ _USUAL_PATCHES = 1024  # The number of patches assumed for an image, in towers t
 
 def manifest(model: Decoder, family: str) -> Manifest:
     """Returns the manifest of a model built with scanned layers. Each stack of layers is one entry with a count."""
-    return Manifest(family, [*_tensors(model)], _text_costs(model), [*_tower_costs(model)])
+    can_share = isinstance(model, Decoder) and model.can_share_prefixes
+    return Manifest(family, [*_tensors(model)], _text_costs(model), [*_tower_costs(model)], 0, can_share)
 
 
 def _bounds(layers: range | None) -> tuple[int, int, int] | None:

@@ -15,6 +15,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher
 from maxdeck.engine.layers.base import Build, Context, Reports
 from maxdeck.engine.layers.cache import KeyValueSpec
+from maxdeck.engine.layers.gated_deltanet import GatedDeltaNet
 from maxdeck.engine.layers.head import Embedding, Head
 from maxdeck.engine.layers.mtp import MTP_PREFIX, MtpLayer
 from maxdeck.engine.layers.multimodal.towers import Media, Towers, media_embeddings
@@ -167,6 +168,16 @@ class Decoder(nnx.Module):
         """Returns the output projection, which computes logits and losses from hidden states."""
         return Head((self.embed if self.unembed is None else self.unembed).whole(), self.build, self.shape.logit_cap)
 
+    @property
+    def can_share_prefixes(self) -> bool:
+        """Returns whether every layer that mixes tokens supports `Context.prefixes`."""
+        return not self.shape.blocks and all(_supports_prefixes(block) for _, block in self.layers.blocks())
+
+    def can_mask_prefixes(self, length: int) -> bool:
+        """Returns whether rows of this length can share prefixes without being expanded to whole sequences."""
+        dispatchers = (_dispatcher_of(block) for _, block in self.layers.blocks())
+        return all(each and each.can_mask_prefixes(length) for each in dispatchers)
+
     def cost(self) -> Cost:
         """Returns the per-token cost of the output projection, and the size of a layer's input."""
         width = self.shape.norm.size
@@ -176,12 +187,24 @@ class Decoder(nnx.Module):
         )
 
 
-def _has_only_full_attention(block: Any) -> bool:
-    """Returns whether a block mixes tokens by full attention alone. Any other mixer keeps a state in its cache."""
+def _dispatcher_of(block: Any) -> AttentionDispatcher | None:
+    """Returns a block's dispatcher if it mixes tokens by dense attention alone. Any other mixer caches a state."""
     attending = getattr(getattr(block, "attention", None), "attending", None)
-    if not isinstance(attending, AttentionDispatcher) or attending.window or attending.indexer:
-        return False
-    return [type(part) for part in jax.tree.leaves(block.cache_spec())] == [KeyValueSpec]
+    if not isinstance(attending, AttentionDispatcher) or attending.indexer or not hasattr(block, "cache_spec"):
+        return None
+    return attending if all(isinstance(part, KeyValueSpec) for part in jax.tree.leaves(block.cache_spec())) else None
+
+
+def _has_only_full_attention(block: Any) -> bool:
+    attending = _dispatcher_of(block)
+    return bool(attending and not attending.window and len(jax.tree.leaves(block.cache_spec())) == 1)
+
+
+def _supports_prefixes(block: Any) -> bool:
+    mixer = getattr(block, "attention", None)
+    if type(mixer) is GatedDeltaNet:
+        return bool(jax.tree.leaves(block.cache_spec()) == jax.tree.leaves(mixer.cache_spec()))
+    return _dispatcher_of(block) is not None
 
 
 def hf_ignored_mtp_layer(shape: DecoderShape) -> Ignore:

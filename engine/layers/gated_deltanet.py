@@ -118,21 +118,30 @@ class GatedDeltaNet(nnx.Module):
 
     @jax.named_scope("linear_attention")
     def __call__(self, x: Array, ctx: Context, cache: DeltaCache | None) -> tuple[Array, DeltaCache | None]:
+        projected = self.q(x), self.k(x), self.v(x), self.strength(x), self._log_decay(x)
+        output, cache = self._recurrence(*ctx.expanded(projected), cache)
+        output = checkpoint_name(ctx.collapsed(output), "context")
+        gate = self.gate(x if self.gate_down is None else self.gate_down(x)).astype(jnp.float32)
+        gated = self.norm(output) * ACTIVATIONS[self.shape.gate_activation](gate)
+        return self.out(gated.astype(x.dtype)), cache
+
+    def _recurrence(
+        self, projected: tuple[Array, ...], ctx: Context, cache: DeltaCache | None
+    ) -> tuple[Array, DeltaCache | None]:
+        """Runs the convolutions and the delta rule, which are the parts that mix tokens."""
         shape = self.shape
+        *inputs, strength, log_decay = projected
         is_real = ctx.segments[..., None] > 0
-        histories, state = cache or ((None,) * 3, self.empty_state(len(x)))
-        paths = zip((self.q, self.k, self.v), (self.q_conv, self.k_conv, self.v_conv), histories, strict=True)
-        convolved, histories = zip(*(conv(linear(x), ctx, history) for linear, conv, history in paths), strict=True)
+        histories, state = cache or ((None,) * 3, self.empty_state(len(strength)))
+        paths = zip(inputs, (self.q_conv, self.k_conv, self.v_conv), histories, strict=True)
+        convolved, histories = zip(*(conv(y, ctx, history) for y, conv, history in paths), strict=True)
         q, k, v = (ACTIVATIONS[shape.activation](y.astype(jnp.float32)) for y in convolved)
         q, k = (y * jax.lax.rsqrt(jnp.square(y).sum(-1, keepdims=True) + 1e-6) for y in (q, k))  # L2 normalization.
         q, k = (jnp.repeat(y, shape.value_heads // shape.key_heads, 2) for y in (q * shape.key_dim**-0.5, k))
         # Padding has a beta and a log-decay of 0, so it leaves the state unchanged.
-        beta = jax.nn.sigmoid(self.strength(x).astype(jnp.float32)) * is_real
-        log_decay = self._log_decay(x) * is_real[..., None]
-        output, state = self.mix(q, k, v, log_decay, beta, ctx.real_positions == 0, state)
-        gate = self.gate(x if self.gate_down is None else self.gate_down(x)).astype(jnp.float32)
-        gated = self.norm(checkpoint_name(output, "context")) * ACTIVATIONS[shape.gate_activation](gate)
-        return self.out(gated.astype(x.dtype)), cache and DeltaCache(histories, state)
+        beta = jax.nn.sigmoid(strength.astype(jnp.float32)) * is_real
+        output, state = self.mix(q, k, v, log_decay * is_real[..., None], beta, ctx.real_positions == 0, state)
+        return output, cache and DeltaCache(histories, state)
 
     def _log_decay(self, x: Array) -> Array:
         """Returns g = -exp(A_log) * softplus(a + dt_bias), as [batch, length, heads, 1 or key_dim]."""

@@ -145,14 +145,14 @@ class Stack(nnx.Module):
             for repeat in schedule.repeats
         ]
         split = partial(pipeline.into_microbatches, count=schedule.microbatches, layout=layout)
-        by_row = {name: getattr(ctx, name) for name in ("tokens", "positions", "segments", "routes")}
-        inputs: dict[str, Any] = {name: split(x) for name, x in by_row.items() if x is not None}
+        by_row = {name: getattr(ctx, name) for name in ("tokens", "positions", "segments", "routes", "prefixes")}
+        inputs: dict[str, Any] = jax.tree.map(split, by_row)
         if ctx.own is not None:
             inputs["own"] = jax.vmap(split, out_axes=1)(ctx.own)
 
         def stage(layers: list[Array], repeat: Array, microbatch: Array, carry: Any) -> tuple[Any, Any]:
             key = None if ctx.key is None else jax.random.fold_in(ctx.key, len(self.shapes) + microbatch)
-            own = replace(ctx, key=key, **{name: x[microbatch] for name, x in inputs.items()})
+            own = replace(ctx, key=key, **jax.tree.map(lambda x: x[microbatch], inputs))
             blocks = jax.tree.unflatten(flat[0][1], [x[repeat if len(x) > 1 else 0] for x in layers])
             return jax.lax.scan(partial(self._call_pattern, own, True), carry, blocks)
 

@@ -7,7 +7,7 @@ is the geometric mean of those over the completion in GSPO (arXiv:2507.18071), a
 (arXiv:2402.14740).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +19,8 @@ from jax.lax import stop_gradient
 from maxdeck.engine.data.loader.batches import Batch, BatchWithExtras
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.multimodal.towers import Media
+from maxdeck.engine.layers.prefixes import Prefixes
 from maxdeck.engine.layers.state import Arrays
 from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss, reference_of
 
@@ -35,6 +37,12 @@ class Sampled(NamedTuple):
     advantages: Any  # [rows, length]
     logged: dict[str, Any]  # Each is [rows, 2]. Its columns sum to a metric's total and its count.
     routes: Any = None  # The sampler's experts, to replay: [rows, length, layers, chosen].
+    prefixes: Prefixes | None = None
+    media: Media | None = None
+
+
+def _context(rows: Batch, sampled: Sampled) -> Context:
+    return Context(rows.tokens, rows.positions, rows.segments, prefixes=sampled.prefixes)
 
 
 def _completion_sums(x: Array, segments: Array) -> Array:
@@ -93,11 +101,11 @@ class Policy:
 
     def weights(self, batch: BatchWithExtras) -> Terms:
         """Returns each term's count: tokens or completions for the policy, as `loss_agg_mode` says."""
-        rows = batch.rows
+        rows, sampled = batch
         tokens = rows.weights.sum()
         is_by_token = self.config.variant.loss_agg_mode == "token-mean"
         policy = tokens if is_by_token else rows.segments.max(1).sum()
-        return {"policy": policy, "entropy": tokens, "layer_loss": (rows.segments > 0).sum()}
+        return {"policy": policy, "entropy": tokens, "layer_loss": _context(rows, sampled).sequence_counts.sum()}
 
     def loss(
         self, model: Decoder, frozen: Arrays, batch: BatchWithExtras, key: Array | None, step: Array
@@ -105,13 +113,14 @@ class Policy:
         """Returns each term's sum. `frozen` holds the reference model's arrays, for the KL penalty."""
         rows, sampled = batch
         is_learned = rows.weights > 0
-        hidden, _, reports = model(Context(rows.tokens, rows.positions, rows.segments, key, routes=sampled.routes))
+        ctx = _context(rows, sampled)
+        hidden, _, reports = model(model.with_media(replace(ctx, key=key, routes=sampled.routes), sampled.media))
         logprobs, entropies = model.head.logprobs_and_entropies(hidden, rows.targets, is_learned, self.temperature)
         reference_logprobs = None
         if self.config.grpo_beta:
             with jax.named_scope("reference"):
                 reference = reference_of(model, frozen)
-                hidden = reference(Context(rows.tokens, rows.positions, rows.segments)).hidden
+                hidden = reference(reference.with_media(ctx, sampled.media)).hidden
                 reference_logprobs = reference.head.token_logprobs(hidden, rows.targets, is_learned, self.temperature)
         scores = jax.tree.map(lambda x: x * rows.weights, TokenScores(logprobs, entropies, reference_logprobs))
         terms, by_token = self.terms(scores, rows, sampled)
@@ -123,8 +132,9 @@ class Policy:
         """Returns the sums of the policy's terms, and each token's metrics."""
         config = self.config
         logprobs = scores.logprobs
-        # With one update per batch, the policy is the one that sampled. Otherwise the ratio includes the sampler's gap.
-        old = stop_gradient(logprobs) if config.num_iterations == 1 else sampled.logprobs
+        # On policy, the old policy is the current one. Otherwise it is the sampler's, and the ratio includes their gap.
+        is_on_policy = config.num_iterations == 1 and not config.off_policy_steps
+        old = stop_gradient(logprobs) if is_on_policy or config.sampler_correction != "none" else sampled.logprobs
         losses, is_clipped = clipped_losses(config, logprobs, old, sampled.advantages, rows)
         if config.sampler_correction != "none":
             losses *= sampler_weights(config, old, sampled.logprobs, rows)

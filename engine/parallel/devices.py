@@ -130,4 +130,12 @@ def open_devices(config: HardwareConfig, run_path: Path | None = None) -> list["
         raise InputError("This TPU is part of a pod that was not detected. Set coordinator_address; see docs/hosts.md.")
     if len(devices) < config.simulate_devices:
         raise InputError(f"JAX has already started with {len(devices)} device(s). Use a new process to simulate more.")
-    return devices[: config.simulate_devices or 1] if platform == "cpu" and host_count == 1 else devices
+    return opened_devices(config, platform)
+
+
+def opened_devices(config: HardwareConfig, platform: str) -> list["Device"]:
+    """Returns the devices that `open_devices` has returned."""
+    import jax
+
+    devices = jax.devices(platform)
+    return devices[: config.simulate_devices or 1] if platform == "cpu" and hosts.count() == 1 else devices

@@ -160,6 +160,17 @@ def exchange(value: Any = None, channel: str = "main", *, topic: str = "", secon
     return {host: message["value"] for host, message in messages.items()}
 
 
+def exchange_large(value: Any) -> list[Any]:
+    """Returns every host's JSON value, in no fixed order. The values go through the devices, not the coordinator."""
+    import numpy as np
+    from jax.experimental.multihost_utils import process_allgather
+
+    text = json.dumps(value).encode()
+    longest = max(exchange(len(text), topic="size").values())
+    padded = text.ljust(1 << longest.bit_length())  # Each length is compiled.
+    return [json.loads(row.tobytes()) for row in process_allgather(np.frombuffer(padded, np.uint8))]
+
+
 def from_first(value: Any, channel: str = "main", *, topic: str = "") -> Any:
     """Broadcasts host 0's value to all hosts."""
     return exchange(value if is_first() else None, channel, topic=topic).get(0)

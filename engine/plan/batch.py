@@ -1,7 +1,5 @@
 """Resolves a job's sequence length and batch sizes, and how context parallelism shards a row."""
 
-import math
-
 from maxdeck.engine.config.architecture import context_length
 from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.config.schema import Config
@@ -25,15 +23,13 @@ def with_batch(config: Config, platform: str, devices: int) -> BatchedConfig:
         raise InputError(f"per_device_batch_size={per_device} on {devices} device(s) is less than one row. Raise it.")
     if batch.per_device_batch_size and abs(per_device * devices * microbatches - rows) > 1e-3:
         notice(f"The global batch is {rows} row(s), which is not what per_device_batch_size={per_device:g} gives.")
+    config = config.updated(max_target_length=length, global_batch_size=rows)
     if kind.generates_batches and not batch.per_device_batch_size and not batch.has_microbatches:
-        microbatches = kind.default_microbatches(math.ceil(rows / devices), length, platform)
+        microbatches = config.kind.default_microbatches(devices, platform)
         config = config.updated(gradient_accumulation_steps=microbatches)
     if batch.enable_rampup_batch_size:
         config = _with_ramp(config, rows, devices * microbatches)
-    config = config.updated(
-        max_target_length=length, global_batch_size=rows, per_device_batch_size=rows / microbatches / devices
-    )
-    return BatchedConfig.of(config)
+    return BatchedConfig.of(config.updated(per_device_batch_size=rows / microbatches / devices))
 
 
 def _with_ramp(config: Config, rows: int, scale: int) -> Config:

@@ -73,6 +73,7 @@ class Manifest:
     costs: list[Cost]
     tower_costs: list[Cost] = field(default_factory=list)  # Of their layers.
     encoder_parameters: int = 0  # A video model's. They are frozen, and not among its tensors.
+    can_share_prefixes: bool = True
 
     @property
     def parameters(self) -> int:
@@ -94,6 +95,8 @@ class Manifest:
         costs = [*data["costs"], *data.pop("tower_costs")]
         if not self.encoder_parameters:
             del data["encoder_parameters"]
+        if self.can_share_prefixes:
+            del data["can_share_prefixes"]
         return data | {"costs": [{name: x for name, x in cost.items() if x != blank[name]} for cost in costs]}
 
     @staticmethod
@@ -106,7 +109,8 @@ class Manifest:
             ]
 
         text, towers = ([x for x in made(Cost, data["costs"]) if bool(x.tower) == is_in] for is_in in (False, True))
-        return Manifest(data["family"], made(Tensor, data["tensors"]), text, towers, data.get("encoder_parameters", 0))
+        optional = {name: data[name] for name in ("encoder_parameters", "can_share_prefixes") if name in data}
+        return Manifest(data["family"], made(Tensor, data["tensors"]), text, towers, **optional)
 
 
 def preset_manifests(*names: str) -> dict[str, Manifest]:

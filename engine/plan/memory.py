@@ -89,7 +89,7 @@ def estimate_memory(division: DeviceShare, config: BatchedConfig, chip: Chip) ->
     peaks = _peaks_on_gpu if chip.platform == "gpu" else _peaks_on_tpu
     peak = max(peaks(division, config, chip), key=sum)
     devices = math.prod(division.sharding.sizes.values())
-    sampler = config.kind.sampler_bytes(division.outline.manifest, devices, chip.memory * 2**30)
+    sampler = config.kind.sampler_bytes(division.outline.manifest, devices, chip.platform, chip.memory * 2**30)
     return peak._replace(weights=peak.weights + sampler)
 
 

@@ -164,6 +164,10 @@ class DeviceShare:
         self.outline = outline
         self.sharding = sharding
         self.length = config.data.max_target_length
+        shape = config.kind.batch_shape(outline.manifest.can_share_prefixes)
+        self._row_length = shape.length
+        # Attention and recurrent layers may run on rows that are expanded to whole sequences.
+        self._expansion = max(1, shape.expanded_rows * self.length / shape.length)
         self._asked_buffer_factor = config.kernels.ragged_buffer_factor or _USUAL_BUFFER_FACTOR
         self.ulysses_axes = ulysses_mesh_axes(sharding.in_use["length"], config.parallel.context_parallel_strategy)
         require_even(sharding, sharding.in_use["residual"], self.length, "tokens of a row")
@@ -209,10 +213,12 @@ class DeviceShare:
         for cost in costs:
             ways = tensor if cost.is_wide else sharding.ways("residual") / sharding.ways("length")
             share = cost.count / ways * (self.buffer_factor(cost.routed) if cost.routed else 1)
+            share *= self._expansion if cost.name == "context" else 1
             activations += cost.saved_activations * share
             named[cost.name] += cost.named * share
             flops[cost.name] += cost.count * cost.flops / tensor
         attention = sum(cost.forward_flops(self.length) - cost.count * cost.flops for cost in costs) / tensor
+        attention *= self._expansion
         in_experts = sum(cost.count * cost.flops for cost in costs if cost.routed) / tensor
         weights = (sum(stored), stored[True], sum(gathered), gathered[True])
         routed = max((cost.routed for cost in costs), default=0)
@@ -231,15 +237,14 @@ class DeviceShare:
         """Returns a device's tokens in one microbatch, including padding rows."""
         sharding = self.sharding
         steps = config.batch.gradient_accumulation_steps
-        rows = (
-            sharding.padded_rows(config.batch.global_batch_size, steps) / steps * math.prod(config.kind.example_shape)
-        )
-        return rows / sharding.ways("batch") * self.length / sharding.ways("length")
+        shape = config.kind.batch_shape(self.outline.manifest.can_share_prefixes)
+        rows = sharding.padded_rows(shape.rows, steps) / steps * math.prod(config.kind.example_shape)
+        return rows / sharding.ways("batch") * shape.length / sharding.ways("length")
 
     def passes(self, part: LayerShare, tokens: float) -> tuple[float, float]:
         """Returns how many times a microbatch runs each of a device's layers, and on how many tokens."""
         if not (part.is_pipelined and self.schedule):
             return 1, tokens
-        row = self.length / self.sharding.ways("length")
+        row = self._row_length / self.sharding.ways("length")
         rows = math.ceil(tokens / row * self.schedule.stages / self.schedule.microbatches)
         return self.schedule.ticks / len(self.schedule.repeats), rows * row

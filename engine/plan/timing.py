@@ -127,7 +127,8 @@ def estimate_time(division: DeviceShare, config: BatchedConfig, network: Network
             traffic[cause] += times * size * seconds
     stored = division.stored
     outline = division.outline
-    own_tokens = config.batch.global_batch_size * division.length / network.hardware.all_devices
+    shape = config.kind.batch_shape(outline.manifest.can_share_prefixes)
+    own_tokens = shape.rows * shape.length / network.hardware.all_devices
     split[Component.FROZEN, "forward"] = own_tokens * frozen_flops(outline.manifest, outline.teacher, config) / peak
     split[Component.OPTIMIZER, "update"] = (20 + 12 * steps) * stored / bandwidth
     period = config.diloco.diloco_sync_period if uses_diloco(config, division.sharding) else 1

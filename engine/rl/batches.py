@@ -1,14 +1,20 @@
 """Packs completions into a batch of fixed shape. They fill the first microbatches, and a step skips the empty ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.loader.batches import Batch, BatchWithExtras
-from maxdeck.engine.data.loader.packing import pack_into_bins
+from maxdeck.engine.data.loader.shared_prefixes import Placement, RowShape, SequenceSize, place, prefixes_of
+from maxdeck.engine.data.media import placeholders
+from maxdeck.engine.data.media.placeholders import PlacedMedia
+from maxdeck.engine.layers.multimodal.towers import Media
 from maxdeck.engine.objectives.policy import Sampled
+from maxdeck.engine.rl.config import RlConfig
+from maxdeck.engine.train.step import Trainer
 
 
 class Completion(NamedTuple):
@@ -21,50 +27,92 @@ class Completion(NamedTuple):
     logged: dict[str, float | None]
 
 
-def filling_order(rows: int, microbatches: int, replicas: int) -> np.ndarray:
+def filling_order(rows: int, microbatches: int, replicas: int) -> list[int]:
     """Returns the order in which to fill rows, so that one microbatch is full before the next begins.
 
     A microbatch is every nth row. DiLoCo's replicas are filled in turn, since each learns from its own rows alone.
     """
-    return np.arange(rows).reshape(math.gcd(replicas, rows // microbatches), -1, microbatches).T.ravel()
+    return np.arange(rows).reshape(math.gcd(replicas, rows // microbatches), -1, microbatches).T.ravel().tolist()
 
 
-def as_batch(
-    completions: Sequence[Completion],
-    routes: np.ndarray | None,
-    shape: tuple[int, int],
-    order: np.ndarray,
-    most: int,
-    metrics: Sequence[str],
-) -> BatchWithExtras:
-    """Packs up to `most` completions in each row, and fills the rows in `order`. `routes` has a row per completion."""
-    tokens, targets, positions, segments = np.zeros((4, *shape), np.int32)
-    weights, logprobs, advantages = np.zeros((3, *shape), np.float32)
-    replayed = None if routes is None else np.zeros((*shape, *routes.shape[2:]), routes.dtype)
-    documents = [(n, np.array(each.prompt + each.tokens)) for n, each in enumerate(completions) if each.tokens]
-    longest_first = sorted(documents, key=lambda document: -len(document[1]))
-    packed, _ = next(pack_into_bins(longest_first, (0, 0), shape[1], most, len(documents), best=False))
-    for row, pieces in zip(order, packed, strict=False):
-        end = 0
-        for segment, (ids, index, _, size) in enumerate(pieces, 1):
-            each = completions[index]
-            end = end + size
-            whole = np.s_[row, end - size : end]
-            new = np.s_[row, end - len(each.tokens) : end]
-            tokens[whole] = ids[:-1]
-            targets[whole] = ids[1:]
-            positions[whole] = range(size)
-            segments[whole] = segment
-            weights[new] = [logprob is not None for logprob in each.logprobs]
-            logprobs[new] = [logprob or 0 for logprob in each.logprobs]
+class CompletionPacker:
+    """Makes a job's batches from its completions."""
+
+    def __init__(self, config: Config, trainer: Trainer) -> None:
+        model = trainer.model
+        self._data = config.data
+        self._towers = model.shape.towers
+        rows, length, expanded_rows = config.kind.batch_shape(model.can_share_prefixes)
+        rows = trainer.layout.plan.padded_rows(rows, trainer.microbatches)
+        self.shape = RowShape(
+            rows,
+            length,
+            config.section(RlConfig).completions_per_row,
+            "none" if not expanded_rows else "mask" if model.can_mask_prefixes(length) else "expand",
+            (expanded_rows, config.data.max_target_length or 0),
+            placeholders.row_units(self._towers, config.data),
+        )
+        if self.shape.sharing == "expand" and expanded_rows == 1:  # Its rows could hold no more than ordinary ones.
+            self.shape = self.shape._replace(sharing="none")
+        self._order = filling_order(rows, trainer.microbatches, trainer.layout.mesh.shape["diloco"])
+
+    def __call__(
+        self,
+        completions: Sequence[Completion],
+        metrics: Sequence[str] = (),
+        routes: np.ndarray | None = None,
+        media: Mapping[int, Sequence[PlacedMedia]] = {},
+    ) -> BatchWithExtras:
+        """Returns the batch. `routes` has a row for each completion, and `media` an entry for those that have any."""
+        numbers = [number for number, each in enumerate(completions) if each.tokens]
+        sizes = [_size(completions[number], media.get(number, ())) for number in numbers]
+        placements = dict(zip(numbers, place(sizes, self.shape, self._order), strict=True))
+        shape = self.shape.rows, self.shape.length
+        tokens, targets, positions, segments = np.zeros((4, *shape), np.int32)
+        weights, logprobs, advantages = np.zeros((3, *shape), np.float32)
+        replayed = None if routes is None else np.zeros((*shape, *routes.shape[2:]), routes.dtype)
+        for number, (row, segment, indices, shared, _) in placements.items():
+            each = completions[number]
+            ids = np.array(each.prompt + each.tokens)
+            sampled = np.array(each.logprobs, np.float32)  # None becomes NaN.
+            new = row, indices[-len(each.tokens) :]
+            tokens[row, indices] = ids[:-1]
+            targets[row, indices] = ids[1:]
+            positions[row, indices] = np.arange(len(indices))
+            segments[row, indices[shared:]] = segment
+            weights[new] = ~np.isnan(sampled)
+            logprobs[new] = np.nan_to_num(sampled)
             advantages[new] = each.advantage
             if replayed is not None and routes is not None:
-                replayed[whole] = routes[index, :size]
-    logged = {name: np.zeros((shape[0], 2), np.float32) for name in metrics}
-    for name, totals in logged.items():
-        values = (each.logged.get(name) for each in completions)
-        found = [value for value in values if value is not None]
-        totals[0] = sum(found), len(found)
-    return BatchWithExtras(
-        Batch(tokens, targets, positions, segments, weights), Sampled(logprobs, advantages, logged, replayed)
-    )
+                replayed[row, indices] = routes[number, : len(indices)]
+        logged = {name: _total_and_count(completions, name, self.shape.rows) for name in metrics}
+        prefixes = prefixes_of([*placements.values()], self.shape)
+        extras = Sampled(logprobs, advantages, logged, replayed, prefixes, self._media_rows(placements, media))
+        return BatchWithExtras(Batch(tokens, targets, positions, segments, weights), extras)
+
+    def _media_rows(
+        self, placements: Mapping[int, Placement], media: Mapping[int, Sequence[PlacedMedia]]
+    ) -> Media | None:
+        if not self._towers:
+            return None
+        rows = placeholders.blank_media(self._towers, self.shape.media, self.shape.rows, self.shape.length)
+        for number, (row, _, indices, shared, _) in placements.items():
+            own = media.get(number, ())
+            if shared:
+                rows.coordinates[row, indices] = placeholders.coordinates(own, len(indices))
+            else:
+                placeholders.put(rows, self._towers, row, slice(indices[0], indices[-1] + 1), own)
+        return rows
+
+
+def _size(completion: Completion, media: Sequence[PlacedMedia]) -> SequenceSize:
+    prefix = completion.prompt[:-1]  # The last token is not shared, since it predicts each completion's first.
+    identity = np.array(prefix).tobytes() + b"".join(each.digest for each in media)
+    return SequenceSize(len(prefix) + len(completion.tokens), len(prefix), identity, placeholders.units_of(media))
+
+
+def _total_and_count(completions: Sequence[Completion], metric: str, rows: int) -> np.ndarray:
+    values = [value for each in completions if (value := each.logged.get(metric)) is not None]
+    totals = np.zeros((rows, 2), np.float32)
+    totals[0] = sum(values), len(values)
+    return totals

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from maxdeck.engine.config import values
 from maxdeck.engine.config.fields import (
@@ -18,13 +18,13 @@ from maxdeck.engine.config.fields import (
     key,
 )
 
-DEFAULT_AGGREGATION = "sequence-mean-token-mean"
+_Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class Variant(NamedTuple):
     """Holds the choices in which GRPO's variants differ. A field that is also a key is that key's default."""
 
-    loss_agg_mode: str = DEFAULT_AGGREGATION
+    loss_agg_mode: str = "sequence-mean-token-mean"
     scale_rewards: str = "group"
     epsilon_high: float | None = None
     mask_truncated_completions: bool = False
@@ -78,10 +78,10 @@ class RlConfig(Section):
     epsilon_high: Positive | None = key(
         None, "The ratio is clipped above 1 + epsilon_high. Auto: grpo_epsilon, or 0.28 for dapo."
     )
-    loss_agg_mode: Literal["sequence-mean-token-mean", "token-mean", "sequence-mean-token-scale"] = key(
-        DEFAULT_AGGREGATION,
+    loss_agg_mode: Literal["sequence-mean-token-mean", "token-mean", "sequence-mean-token-scale"] | None = key(
+        None,
         "sequence-mean-token-mean weighs each completion equally, and token-mean each token. "
-        "sequence-mean-token-scale divides by the longest allowed completion. dapo and dr-grpo have their own.",
+        "sequence-mean-token-scale divides by the longest allowed completion. Auto: as loss_algo has it.",
     )
     scale_rewards: Literal["group", "batch", "none"] | None = key(
         None, "Whose standard deviation divides the advantages. Auto: group, or none for dr-grpo and rloo."
@@ -102,6 +102,9 @@ class RlConfig(Section):
     pack_completions: bool = key(
         True, "Pack up to 16 completions in a row, so that a step can skip the microbatches left empty."
     )
+    share_prompts: bool = key(
+        True, "In the training step, compute a prompt once for the completions that are packed with it."
+    )
     router_replay: bool = key(
         False, "In training, route each token to the experts that the sampler chose for it.", Tag.DATA_ORDER
     )
@@ -112,6 +115,18 @@ class RlConfig(Section):
     )
     reward_weights: Annotated[tuple[float, ...], BeforeValidator(_as_list)] = key(
         (), "A weight for each reward function, in their order. Empty: 1 for each."
+    )
+    reward_model_path: str = key(
+        "", "A Hugging Face model for sequence classification, whose score is a reward.", Tag.INPUT
+    )
+    reward_exact_answer: Positive = key(1.0, "What the math reward gives a right answer.")
+    penalty_incorrect_answer: float = key(0.0, "What the math reward gives a wrong completion that marks no answer.")
+    penalty_incorrect_format: float = key(
+        0.0, "What the math reward gives a wrong marked answer, and format each tag that does not occur exactly once."
+    )
+    reward_exact_format_match: float = key(0.1, "What the format reward gives for ending with one pair of answer tags.")
+    reward_partial_format_match: float = key(
+        0.0, "What the format reward gives for each reasoning or answer tag that occurs exactly once."
     )
     reward_timeout_seconds: Positive = key(600.0, "The limit for one call of a reward function.", Tag.SAME_RESULT)
     environment_path: str = key(
@@ -133,10 +148,36 @@ class RlConfig(Section):
     num_eval_passes: Count = key(
         1, "Completions for each evaluation prompt. One is decoded greedily, and more are sampled."
     )
+    off_policy_steps: Whole = key(
+        0, "How many batches the sampler may work ahead of the trainer. Above 0, rollouts are asynchronous."
+    )
+    trainer_devices_fraction: _Share = key(
+        1.0, "With off_policy_steps, the share of each host's devices that train, from the first.", Tag.SAME_RESULT
+    )
+    sampler_devices_fraction: _Share = key(
+        1.0, "With off_policy_steps, the share of each host's devices that sample, from the last.", Tag.SAME_RESULT
+    )
+    max_concurrency: Count = key(256, "The most completions that a host decodes at a time.", Tag.SAME_RESULT)
     rollout_tensor_parallelism: Count | None = key(
-        None, "The sampler's tensor parallelism. Auto: as much as the heads allow.", Tag.SAME_RESULT
+        None, "The sampler's tensor parallelism. Auto: as much as the heads and one host allow.", Tag.SAME_RESULT
     )
     rollout_data_parallelism: CountOrAll = key(-1, "Replicas of the sampler; -1 fills the devices.", Tag.SAME_RESULT)
+
+    @field_validator("loss_agg_mode")
+    @classmethod
+    def _automatic_if_implied(cls, mode: str | None, info: ValidationInfo) -> str | None:
+        """Treats the variant's own mode as no choice, so that spelling it out does not rename or change a run."""
+        return None if mode == _VARIANTS.get(info.data.get("loss_algo", ""), Variant()).loss_agg_mode else mode
+
+    @property
+    def splits_devices(self) -> bool:
+        """Returns whether the fractions of the devices apply. A synchronous run is faster with all devices for both."""
+        return self.off_policy_steps > 0 and min(self.trainer_devices_fraction, self.sampler_devices_fraction) < 1
+
+    @property
+    def has_own_sampler_devices(self) -> bool:
+        """Returns whether the sampler works while the trainer does, on other devices."""
+        return self.splits_devices and self.trainer_devices_fraction + self.sampler_devices_fraction <= 1 + 1e-6
 
     @property
     def variant(self) -> Variant:

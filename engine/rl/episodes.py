@@ -1,12 +1,15 @@
 """Plays episodes: the model answers a prompt and, with tools or an environment, goes on for several turns.
 
-A batch's episodes take their turns in rounds. So the sampler's calls do not depend on how long any tool takes, and a
-resumed run samples exactly the same tokens.
+In a synchronous run, a batch's episodes take their turns in rounds. So the sampler's calls do not depend on how long
+any tool takes, and a resumed run samples exactly the same tokens. In an asynchronous run, an episode goes on as soon as
+its call has returned.
 """
 
+import base64
+import io
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -30,7 +33,7 @@ from maxdeck.engine.rl.prompts import Prompt
 Complete = Callable[[Sequence[GenerationRequest]], Iterable[GenerationReply]]
 
 
-@dataclass
+@dataclass(eq=False)
 class Episode:
     """Holds what followed one prompt."""
 
@@ -45,7 +48,13 @@ class Episode:
     tool_errors: int = 0
     environment: Any = None
     environment_reward: float | None = None
+    reward_model_score: float | None = None
     routes: np.ndarray | None = None
+
+    @property
+    def turns(self) -> list[Message]:
+        """Returns the messages after the prompt. An episode that was made up has only its text."""
+        return self.messages or [{"role": "assistant", "content": self.text}]
 
     @property
     def is_truncated(self) -> bool:
@@ -57,15 +66,32 @@ class Episode:
         if reward is not None:
             self.environment_reward = (self.environment_reward or 0.0) + reward
 
+    def to_json(self) -> dict[str, Any]:
+        """Returns what another host needs of a scored episode. It has the prompt, but an environment may add to it."""
+        routes = io.BytesIO()
+        if self.routes is not None:
+            np.save(routes, self.routes)
+        return vars(self) | {
+            "prompt": self.prompt.ids,
+            "environment": None,
+            "routes": base64.b64encode(routes.getvalue()).decode(),
+        }
+
+    @staticmethod
+    def from_json(prompt: Prompt, fields: dict[str, Any]) -> "Episode":
+        """Reverses `to_json`."""
+        routes = np.load(io.BytesIO(base64.b64decode(fields["routes"]))) if fields["routes"] else None
+        return replace(Episode(**fields), prompt=prompt._replace(ids=fields["prompt"]), routes=routes)
+
 
 class _Call(NamedTuple):
     what: str
     future: Future[Any]
     deadline: float
 
-
-class _CallFailedError(Exception):
-    pass
+    @property
+    def seconds_left(self) -> float:
+        return 0 if self.future.done() else max(0, self.deadline - time.monotonic())
 
 
 _Turns = Generator[GenerationRequest | _Call, Any, None]  # It is sent each request's reply, and each call's result.
@@ -85,42 +111,76 @@ class Player:
         if path and not tokenizer.has_chat_template:
             raise InputError("environment_path needs a chat template, and the model has none. Set chat_template_path.")
         self._chat = ChatFormat(MediaReader.of(config, tokenizer), stop_ids)
-        self._sessions: list[Session] = []
+        self._sessions: dict[Episode, Session] = {}
+        self._turns: dict[Episode, _Turns] = {}
+        self._awaited: dict[Episode, GenerationRequest | _Call] = {}
 
-    def play(self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, complete: Complete) -> list[Episode]:
-        """Returns an episode for each prompt. Their environments stay open for the rewards, until `close`."""
-        episodes = [Episode(prompt) for prompt in prompts]
-        blank = GenerationRequest([], 0, sampling, self._stop_ids, seed=seed)
-        play = self._with_environment if self.file else self._single_turn
-        running = {n: play(episode, replace(blank, stream=n)) for n, episode in enumerate(episodes)}
-        awaited: dict[int, Any] = {}
+    def start(self, prompt: Prompt, sampling: Sampling, seed: int, stream: int) -> Episode:
+        """Starts an episode, which one of the methods that finish episodes then plays."""
+        episode = Episode(prompt)
+        blank = GenerationRequest([], 0, sampling, self._stop_ids, seed=seed, stream=stream, media=prompt.media)
+        self._turns[episode] = (self._with_environment if self.file else self._single_turn)(episode, blank)
+        self._resume(episode, None)
+        return episode
 
-        def resume(number: int, result: Any) -> None:
-            try:
-                awaited[number] = running[number].send(result)
-            except StopIteration:
-                awaited.pop(number, None)
+    def finish_in_rounds(self, episodes: Sequence[Episode], complete: Complete) -> None:
+        """Plays these episodes to their end. All wait for their calls, and then all sample."""
+        while running := [episode for episode in episodes if episode in self._awaited]:
+            if calls := self._calls(running):
+                for episode, call in calls.items():
+                    wait([call.future], call.seconds_left)
+                    self._end_call(episode, call)
+            else:
+                self._sample_turns(running, complete)
 
-        for number in running:
-            resume(number, None)
-        while awaited:
-            calls = {number: each for number, each in awaited.items() if isinstance(each, _Call)}
-            for number, call in calls.items():
-                try:
-                    resume(number, self._result_of(call))
-                except _CallFailedError as error:
-                    episodes[number].ending = "failed"
-                    episodes[number].error = str(error)
-                    del awaited[number]
-            if not calls:
-                for number, reply in zip([*awaited], complete([*awaited.values()]), strict=True):
-                    resume(number, reply)
-        return episodes
+    def finish_asynchronously(self, episodes: Sequence[Episode], complete: Complete) -> None:
+        """Plays all started episodes, until these have ended and all others wait for a call."""
+        while True:
+            calls = self._calls(self._awaited)
+            if ended := {episode: call for episode, call in calls.items() if not call.seconds_left}:
+                for episode, call in ended.items():
+                    self._end_call(episode, call)
+            elif sampling := [episode for episode in self._awaited if episode not in calls]:
+                self._sample_turns(sampling, complete)
+            elif any(episode in calls for episode in episodes):
+                seconds = min(call.seconds_left for call in calls.values())
+                wait([call.future for call in calls.values()], seconds, FIRST_COMPLETED)
+            else:
+                return
 
-    def close(self) -> None:
-        """Closes the environments of the episodes that have been played."""
-        while self._sessions:
-            self._sessions.pop().close()
+    def close(self, episodes: Iterable[Episode] | None = None) -> None:
+        """Closes the environments of these episodes, or of all. They stay open until then, for the rewards."""
+        for episode in [*self._turns] if episodes is None else episodes:
+            self._turns.pop(episode, None)
+            self._awaited.pop(episode, None)
+            if session := self._sessions.pop(episode, None):
+                session.close()
+
+    def _calls(self, episodes: Iterable[Episode]) -> dict[Episode, _Call]:
+        return {episode: call for episode in episodes if isinstance(call := self._awaited[episode], _Call)}
+
+    def _resume(self, episode: Episode, result: Any) -> None:
+        try:
+            self._awaited[episode] = self._turns[episode].send(result)
+        except StopIteration:
+            self._awaited.pop(episode, None)
+
+    def _sample_turns(self, episodes: Sequence[Episode], complete: Complete) -> None:
+        requests: list[Any] = [self._awaited[episode] for episode in episodes]
+        for episode, reply in zip(episodes, complete(requests), strict=True):
+            self._resume(episode, reply)
+
+    def _end_call(self, episode: Episode, call: _Call) -> None:
+        """Gives the episode its call's result. It fails instead if the call has raised, or is still running."""
+        if not call.future.done():
+            episode.error = f"{call.what} took over tool_timeout_seconds={self._settings.tool_timeout_seconds:g}"
+        elif error := call.future.exception():
+            episode.error = f"{call.what} raised {type(error).__name__}: {first_line(error)}"
+        else:
+            self._resume(episode, call.future.result())
+            return
+        episode.ending = "failed"
+        del self._awaited[episode]
 
     def _single_turn(self, episode: Episode, blank: GenerationRequest) -> _Turns:
         yield from self._sample(episode, blank)
@@ -128,9 +188,8 @@ class Player:
 
     def _with_environment(self, episode: Episode, blank: GenerationRequest) -> _Turns:
         assert self.file is not None
-        session = Session(self.file)
-        self._sessions.append(session)
-        observation = yield self._start("reset", session, partial(session.reset, episode.prompt.row))
+        session = self._sessions[episode] = Session(self.file)
+        observation = yield self._call("reset", session, partial(session.reset, episode.prompt.row))
         episode.environment = session.environment
         options = ChatOptions(self.file.tools, needs_call=True, template_variables=episode.prompt.variables or {})
         turn = self._chat.turn(_with_observation(episode.prompt.messages, observation), options)
@@ -151,7 +210,7 @@ class Player:
             episode.messages += observations
             episode.tokens += turn.prompt.ids
             episode.logprobs += [None] * len(turn.prompt.ids)
-        episode.add_reward((yield self._start("get_reward", session, session.final_reward)))
+        episode.add_reward((yield self._call("get_reward", session, session.final_reward)))
 
     def _sample(self, episode: Episode, blank: GenerationRequest) -> Generator[GenerationRequest, Any, GenerationReply]:
         prompt = episode.prompt.ids + episode.tokens
@@ -185,7 +244,7 @@ class Player:
             episode.ending = "turns"
             return []
         if reply.calls:
-            results = yield self._start("a tool", session, partial(session.call_tools, reply.calls))
+            results = yield self._call("a tool", session, partial(session.call_tools, reply.calls))
             episode.tool_calls += len(results)
             episode.tool_errors += sum(result.is_error for result in results)
             return [
@@ -194,24 +253,15 @@ class Player:
             ]
         if not self.file.has_step:
             return []
-        outcome = yield self._start("step", session, partial(session.step, reply.content))
+        outcome = yield self._call("step", session, partial(session.step, reply.content))
         episode.add_reward(outcome.reward)
         return [] if outcome.is_done else [{"role": "user", "content": outcome.observation}]
 
     def _room(self, episode: Episode) -> int:
         return min(self._most_tokens, self._length - len(episode.prompt.ids)) - len(episode.tokens)
 
-    def _start(self, what: str, session: Session, work: Callable[[], Any]) -> _Call:
+    def _call(self, what: str, session: Session, work: Callable[[], Any]) -> _Call:
         return _Call(what, session.submit(work), time.monotonic() + self._settings.tool_timeout_seconds)
-
-    def _result_of(self, call: _Call) -> Any:
-        if not wait([call.future], max(0, call.deadline - time.monotonic())).done:
-            raise _CallFailedError(
-                f"{call.what} took over tool_timeout_seconds={self._settings.tool_timeout_seconds:g}"
-            )
-        if error := call.future.exception():
-            raise _CallFailedError(f"{call.what} raised {type(error).__name__}: {first_line(error)}")
-        return call.future.result()
 
 
 def _with_observation(messages: Sequence[Message], observation: str) -> list[Message]:

@@ -6,16 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from maxdeck.engine.rl.groups import Group
 from maxdeck.engine.rl.math_answers import final_answer
 from maxdeck.engine.rl.rewards import Rewards
 
 
-def evaluation_sums(rewards: Rewards, scores: np.ndarray, texts: Sequence[str], tries: int) -> tuple[Any, Any, Any]:
-    """Returns a result like `Trainer.eval_step`'s, for `tries` episodes of each prompt. Its loss is -reward."""
-    by_function = dict(zip(rewards.functions, scores.T, strict=True))
-    values = {"reward": rewards.totals(scores)} | {f"reward/{name}": x for name, x in by_function.items()}
+def evaluation_sums(rewards: Rewards, groups: Sequence[Group]) -> tuple[Any, Any, Any]:
+    """Returns a result like `Trainer.eval_step`'s, for some prompts' episodes. Its loss is -reward."""
+    by_function = {name: np.ravel([group.scores[name] for group in groups]) for name in rewards.functions}
+    values = {"reward": np.ravel([group.rewards for group in groups])}
+    values |= {f"reward/{name}": x for name, x in by_function.items()}
     if rewards.accuracy_function:
-        values |= _accuracies(by_function[rewards.accuracy_function] >= 1, texts, tries)
+        texts = [episode.text for group in groups for episode in group.episodes]
+        is_right = rewards.are_right(by_function[rewards.accuracy_function])
+        values |= _accuracies(is_right, texts, len(groups[0].episodes))
     averaged = {name: (np.nansum(x), np.isfinite(x).sum()) for name, x in values.items()}
     total, count = averaged["reward"]
     return {"policy": -total}, {"policy": count}, averaged

@@ -19,6 +19,7 @@ class Group(NamedTuple):
     episodes: Sequence[Episode]
     scores: dict[str, np.ndarray]  # By reward function.
     rewards: np.ndarray
+    staleness: int = 0  # The updates since the oldest weights that sampled it.
 
     @property
     def has_equal_rewards(self) -> bool:
@@ -34,6 +35,7 @@ class Group(NamedTuple):
             "cut_off": episode.is_truncated,
             "equal_rewards": self.has_equal_rewards,
             "failed": bool(episode.error),
+            "staleness": self.staleness,
             "turns": sum(message["role"] == "assistant" for message in episode.messages),
             "tool_calls": episode.tool_calls,
             "tool_errors": episode.tool_errors,

@@ -4,13 +4,15 @@ import ast
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.chat.attachments import KINDS, MARK, Attachment, with_spare_marked
 from maxdeck.engine.data.chat.conversations import Conversation, RowReader
 from maxdeck.engine.data.chat.fields import UNUSED, FieldReport, Fields
 from maxdeck.engine.data.chat.layouts import REFERENCE_ANSWER
@@ -18,6 +20,16 @@ from maxdeck.engine.data.chat.messages import Message, holds_messages
 from maxdeck.engine.data.chat.rendering import Renderer, unwritten_fields
 from maxdeck.engine.data.chat.template_form import TemplateForm
 from maxdeck.engine.data.corpus import Corpus, token_ids
+from maxdeck.engine.data.media.conversations import take_attachments
+from maxdeck.engine.data.media.placeholders import (
+    MediaReader,
+    PlacedMedia,
+    PreparedMedia,
+    in_order,
+    placed,
+    row_units,
+    units_of,
+)
 from maxdeck.engine.data.readers.documents import is_blank
 from maxdeck.engine.data.readers.formats import open_rows
 from maxdeck.engine.data.readers.paths import DataFile
@@ -31,6 +43,7 @@ from maxdeck.engine.user_code import call_by_name, run_file
 
 _FORMATTED_FIELD = "prompts"  # MaxText's processors give text that needs no template in this field.
 _SURVEYED_ROWS = 1000
+_SURVEYED_ROWS_WITH_MEDIA = 100
 
 
 class Prompt(NamedTuple):
@@ -43,6 +56,13 @@ class Prompt(NamedTuple):
     answer: Any = None  # The reference answer, whichever field holds it.
     messages: Sequence[Message] = ()  # With any system_prompt.
     variables: Mapping[str, Any] | None = None  # What the row sets for the chat template.
+    number: int = 0  # The row's index in its data set.
+    media: Sequence[PlacedMedia] = ()
+
+    @property
+    def given_messages(self) -> list[Message]:
+        """Returns the prompt that the row gives, as messages."""
+        return [{"role": "user", "content": self.given}] if isinstance(self.given, str) else self.given
 
 
 def _processor(path: str) -> Callable[..., Any] | None:
@@ -83,8 +103,10 @@ class Prompts(Corpus):
         self._process = _processor(self._settings.dataset_processor_path)
         self._for_rewards = _names_in_code(self._settings.reward_functions_path)
         self._for_rewards |= _names_in_code(self._settings.environment_path)
-        uses_built_in_rewards = not (self._settings.reward_functions_path or self._settings.environment_path)
-        self._needs_answers = uses_built_in_rewards and self._settings.reward_functions != ("format",)
+        settings = self._settings
+        has_own_rewards = settings.reward_functions_path or settings.environment_path or settings.reward_model_path
+        self._needs_answers = not has_own_rewards and settings.reward_functions != ("format",)
+        self._media = MediaReader.of(config, tokenizer, config.decode.max_prefill_predict_length)
         self._tell = cache(notice)
         self._offered = {  # MaxText's parameters.
             "tmvp_config": SimpleNamespace(**config.flat()),
@@ -104,6 +126,7 @@ class Prompts(Corpus):
 
     def sample(self, count: int) -> list[Prompt]:
         """Returns up to `count` evenly spaced prompts, including those that are too long."""
+        count = min(count, _SURVEYED_ROWS_WITH_MEDIA) if self._media.towers else count
         stride = max(1, math.ceil(len(self) / count))
         return [*filter(None, map(self._read_prompt, range(0, len(self), stride)))]
 
@@ -117,7 +140,11 @@ class Prompts(Corpus):
             raise InputError(f"{name} holds no prompts. Write one on each line, or name another file.")
         self._field_report.tell(name)
         if long := sum(length > limit for length in lengths):
-            sampled = " in a sample" if len(self) > _SURVEYED_ROWS else ""
+            sampled = (
+                " in a sample"
+                if len(self) > (_SURVEYED_ROWS_WITH_MEDIA if self._media.towers else _SURVEYED_ROWS)
+                else ""
+            )
             message = f"In {name}, {long:,} of {len(lengths):,} prompts{sampled} have over "
             message += f"max_prefill_predict_length={limit} tokens, up to {max(lengths):,}"
             if long == len(lengths):
@@ -134,19 +161,44 @@ class Prompts(Corpus):
             is_formatted_row = bool(row.get(_FORMATTED_FIELD)) and [*self._columns] in ([], [_FORMATTED_FIELD])
             reader = self._formatted_reader if is_formatted_row else self._reader
             fields = reader.fields(row)
+            in_messages, in_fields = self._attachments(fields, file.span.path.parent)
+            media_fields = {name for name, use in fields.uses.items() if use in KINDS}
             conversation, answer = reader.prompt(fields, row.keys() if self._process else self._for_rewards)
             empty_answers = fields.empty(REFERENCE_ANSWER) if answer is None and self._needs_answers else []
             if empty_answers:
                 raise ValueError(f"the answer in {empty_answers[0]} is empty. Fix or remove the row")
             is_chat = any(holds_messages(fields.row.get(name)) for name, use in fields.uses.items() if use == "prompt")
             given = conversation.messages if is_chat else conversation.messages[-1]["content"]
-            ids = token_ids(given, self._tokenizer, 0) if is_formatted_row else self._ids(conversation, fields)
+            if self._media.towers:
+                given = _without_markers(given)
+                marked = with_spare_marked(conversation.messages, in_messages, in_fields, self._config.data)
+                conversation = conversation._replace(messages=marked)
+            prepared = self._media.prepared(in_messages)
+            if is_formatted_row:
+                ids = token_ids(given, self._tokenizer, 0)
+            else:
+                ids = self._ids(conversation, fields, partial(self._media.filled, media=prepared))
+            media = self._placed(ids, in_order(conversation.messages, prepared))
         except ValueError as error:
             raise InputError(f"{file.where(number)}: {error}.") from error
         self._field_report.add_row(fields)
         variables = {name: value for name, value in conversation.options.items() if name != "tools"}
         messages = self._with_system_prompt(conversation.messages)
-        return Prompt(file.where(number), ids, given, row | fields.row, answer, messages, variables)
+        # Every stored rollout holds its row, which an image's bytes would swell.
+        row = {name: value for name, value in (row | fields.row).items() if name not in media_fields}
+        return Prompt(file.where(number), ids, given, row, answer, messages, variables, index, media)
+
+    def _attachments(self, fields: Fields, folder: Path) -> tuple[list[Attachment], list[Attachment]]:
+        return take_attachments(fields, self._config.data, folder) if self._media.towers else ([], [])
+
+    def _placed(self, ids: list[int], prepared: Sequence[PreparedMedia]) -> list[PlacedMedia]:
+        if not prepared:
+            return []
+        media = placed(ids, prepared)
+        is_kept = len(ids) <= self._config.decode.max_prefill_predict_length
+        if is_kept and not units_of(media) <= row_units(self._media.towers, self._config.data):
+            raise ValueError("its media does not fit a row. Raise max_media_tokens_per_seq, or lower max_image_tokens")
+        return media
 
     def _processed(self, row: dict[str, Any]) -> dict[str, Any] | None:
         try:
@@ -168,21 +220,27 @@ class Prompts(Corpus):
             return [{"role": "system", "content": system}, *messages]
         return messages
 
-    def _ids(self, conversation: Conversation, fields: Fields) -> list[int]:
+    def _ids(self, conversation: Conversation, fields: Fields, filled: Callable[[str], str]) -> list[int]:
         tokenizer = self._tokenizer
         messages = self._with_system_prompt(conversation.messages)
         is_one_text = len(messages) == 1 and not conversation.options
         if not (isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.has_chat_template):
             if not is_one_text:
                 raise ValueError("messages need a chat template, and the tokenizer has none. Set chat_template_path")
-            return token_ids(messages[0]["content"], tokenizer, 0, as_prompt=True)
+            return token_ids(filled(messages[0]["content"]), tokenizer, 0, as_prompt=True)
         text = messages[-1]["content"]
         if self._form.is_formatted(text):
             if not is_one_text:
                 raise ValueError("the prompt is already in a chat format, so nothing can be added to it. Unformat it")
             self._tell("Some prompts are already in a chat format, so they get no template.")
-            return tokenizer.pieces(self._form.missing_bos(text) + text)[0]
+            return tokenizer.pieces(self._form.missing_bos(text) + filled(text))[0]
         asked = Conversation(messages, [], conversation.options | {"add_generation_prompt": True})
         text = Renderer(self._form, self._tell).write(asked).rendering.text
         fields.uses |= dict.fromkeys(unwritten_fields(conversation, text), UNUSED)
-        return tokenizer.pieces(text)[0]
+        return tokenizer.pieces(filled(text))[0]
+
+
+def _without_markers(given: str | list[Message]) -> str | list[Message]:
+    if isinstance(given, str):
+        return MARK.sub("", given)
+    return [message | {"content": MARK.sub("", message["content"])} for message in given]

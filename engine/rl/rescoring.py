@@ -11,12 +11,15 @@ from maxdeck.engine.rl.config import RlConfig
 from maxdeck.engine.rl.episodes import Episode
 from maxdeck.engine.rl.groups import as_number
 from maxdeck.engine.rl.prompts import Prompt
-from maxdeck.engine.rl.rewards import ENVIRONMENT, Rewards
+from maxdeck.engine.rl.rewards import ENVIRONMENT, REWARD_MODEL, Rewards
 from maxdeck.engine.runs.rollouts import StoredGroup
 
 
 def rescored(config: Config, batches: Iterable[list[StoredGroup]]) -> Iterator[tuple[StoredGroup, StoredGroup]]:
-    """Yields each group as it was stored, and as the config's rewards score it. An environment's score is kept."""
+    """Yields each group as it was stored, and as the config's rewards score it.
+
+    The scores of an environment and of a reward model are kept.
+    """
     rewards = None
     for groups in filter(None, batches):
         episodes = [episode for group in groups for episode in _episodes(group)]
@@ -52,5 +55,6 @@ def _episodes(group: StoredGroup) -> Iterator[Episode]:
     for each in group.completions:
         episode = Episode(prompt, each.text, each.ids, messages=each.messages)
         episode.environment_reward = each.scores.get(ENVIRONMENT)
+        episode.reward_model_score = each.scores.get(REWARD_MODEL)
         episode.error = each.error if each.ending == "failed" else ""
         yield episode

@@ -26,23 +26,47 @@ from maxdeck.engine.user_code import call_by_name, run_file
 Reward = Callable[..., Any]
 SAMPLE_COMPLETION = "<think>One and one.</think> <answer>2</answer>"  # For checks before there is a model.
 ENVIRONMENT = "environment"
+REWARD_MODEL = "reward_model"
+_TAGS = ("<reasoning>", "</reasoning>", ANSWER_OPEN, ANSWER_CLOSE)  # MaxText asks for these.
+_TRIES_BEFORE_GIVING_UP = 4
 _MEASURES_ACCURACY = re.compile("accura|correct")
 
 
-def right_answer(completions: list[str], answer: list[Any]) -> list[float | None]:
-    """Gives 1 for a right final answer and 0 for a wrong one, or None for a row without a reference."""
-    return [None if x is None else is_right(text, x) for text, x in zip(completions, answer, strict=True)]
+def right_answer(completions: list[str], answer: list[Any], tmvp_config: Any) -> list[float | None]:
+    """Gives 1 for a right final answer and 0 for a wrong one by default, or None for a row without a reference."""
+
+    def score(text: str, reference: Any) -> float:
+        if is_right(text, reference):
+            return float(tmvp_config.reward_exact_answer)
+        is_marked = ANSWER_OPEN in text or "\\boxed" in text  # The keys' names are MaxText's, and so is their use.
+        return float(tmvp_config.penalty_incorrect_format if is_marked else tmvp_config.penalty_incorrect_answer)
+
+    return [None if x is None else score(text, x) for text, x in zip(completions, answer, strict=True)]
 
 
-def tagged_answer(completions: list[str]) -> list[float]:
-    """Gives 0.1 to a completion that has one pair of answer tags, and ends with it."""
-    has_one_pair = [text.count(ANSWER_OPEN) == text.count(ANSWER_CLOSE) == 1 for text in completions]
-    return [0.1 * (one and x.rstrip().endswith(ANSWER_CLOSE)) for one, x in zip(has_one_pair, completions, strict=True)]
+def tagged_answer(completions: list[str], tmvp_config: Any) -> list[float]:
+    """Gives 0.1 by default to a completion that has one pair of answer tags, and ends with it."""
+
+    def score(text: str) -> float:
+        is_exact = text.count(ANSWER_OPEN) == text.count(ANSWER_CLOSE) == 1 and text.rstrip().endswith(ANSWER_CLOSE)
+        single_tags = sum(text.count(tag) == 1 for tag in _TAGS)
+        return float(
+            is_exact * tmvp_config.reward_exact_format_match
+            + single_tags * tmvp_config.reward_partial_format_match
+            + (len(_TAGS) - single_tags) * tmvp_config.penalty_incorrect_format
+        )
+
+    return [*map(score, completions)]
 
 
 def from_environment(environment_rewards: list[float | None]) -> list[float | None]:
     """Gives what the environment gave."""
     return environment_rewards
+
+
+def from_reward_model(reward_model_scores: list[float | None]) -> list[float | None]:
+    """Gives the reward model's score."""
+    return reward_model_scores
 
 
 BUILT_IN: dict[str, Reward] = {"math": right_answer, "format": tagged_answer}
@@ -69,9 +93,11 @@ def reward_functions(config: Config, has_environment: bool) -> dict[str, Reward]
         own = [name for name in offered if name in defined or name not in helpers] or [*offered]
         if not own:
             raise InputError(f"reward_functions_path={path} defines no function that takes `completions`.")
-    given_by_environment = {ENVIRONMENT: from_environment} if has_environment else {}
-    own += given_by_environment
-    known = BUILT_IN | offered | given_by_environment
+    others: dict[str, Reward] = {ENVIRONMENT: from_environment} if has_environment else {}
+    if config.section(RlConfig).reward_model_path:
+        others[REWARD_MODEL] = from_reward_model
+    own += others
+    known = BUILT_IN | offered | others
     if unknown := [name for name in config.section(RlConfig).reward_functions if name not in known]:
         raise InputError(f"In reward_functions, {unknown[0]} is not one of {short_list(known, 12)}.")
     return {name: known[name] for name in config.section(RlConfig).reward_functions or own or BUILT_IN}
@@ -102,8 +128,14 @@ class Rewards:
     """Calls a job's reward functions. It first tries each on `sample`, to learn whether it takes texts or messages."""
 
     def __init__(
-        self, config: Config, sample: Sequence[Prompt], sample_ids: Sequence[int], has_environment: bool = False
+        self,
+        config: Config,
+        sample: Sequence[Prompt],
+        sample_ids: Sequence[int],
+        has_environment: bool = False,
+        reward_model: Callable[[Sequence[Episode]], list[float]] | None = None,
     ) -> None:
+        self._reward_model = reward_model
         self.functions = reward_functions(config, has_environment)
         self._config = config
         self._weights = config.section(RlConfig).reward_weights or (1.0,) * len(self.functions)
@@ -115,7 +147,7 @@ class Rewards:
         self._step = 0
         self._loop = asyncio.Runner()  # One loop for the run, since an async client is bound to its first.
         self.require_answers(sample)
-        built_in = (*BUILT_IN.values(), from_environment)
+        built_in = (*BUILT_IN.values(), from_environment, from_reward_model)
         own = [name for name, function in self.functions.items() if function not in built_in]
         self._taking_messages = {name for name in own if self._takes_messages(name, sample[:4], [*sample_ids])}
 
@@ -136,7 +168,13 @@ class Rewards:
         if by_name := sorted(name for name in self.functions if _MEASURES_ACCURACY.search(name.lower())):
             return by_name[0]
         is_order_meant = self._config.section(RlConfig).reward_functions or len(self.functions) == 1
-        return next(iter(self.functions)) if is_order_meant else None
+        first = next(iter(self.functions))
+        return first if is_order_meant and first != REWARD_MODEL else None
+
+    def are_right(self, scores: np.ndarray) -> np.ndarray:
+        """Returns which of the accuracy function's scores mean a right answer."""
+        is_built_in = self.functions[self.accuracy_function or ""] is right_answer
+        return np.asarray(scores >= (self._settings.reward_exact_answer if is_built_in else 1))
 
     def __call__(self, episodes: Sequence[Episode], step: int = 0) -> np.ndarray:
         """Returns the scores as [episodes, functions], with NaN where a function gave None. A failure raises."""
@@ -150,6 +188,10 @@ class Rewards:
         self._step = step
         if not self._config.section(RlConfig).reward_functions_path:
             self.require_answers([episode.prompt for episode in episodes])
+        if self._reward_model:
+            finished = [episode for episode in episodes if not episode.error]
+            for episode, score in zip(finished, self._reward_model(finished), strict=True):
+                episode.reward_model_score = score
         scores = np.full((len(episodes), len(self.functions)), np.nan)
         for column, name in enumerate(self.functions):
             if rows := [row for row, episode in enumerate(episodes) if not episode.error]:
@@ -187,13 +229,12 @@ class Rewards:
         if function is right_answer or "answer" not in arguments:
             arguments["answer"] = [prompt.answer for prompt in prompts]
         arguments |= {
-            "prompts": [_as_messages(x.given, "user") if as_messages else x.given for x in prompts],
-            "completions": [
-                _as_messages(x.messages or x.text, "assistant") if as_messages else x.text for x in episodes
-            ],
+            "prompts": [x.given_messages if as_messages else x.given for x in prompts],
+            "completions": [x.turns if as_messages else x.text for x in episodes],
             "completion_ids": [[*episode.tokens] for episode in episodes],
             "environments": [episode.environment for episode in episodes],
             "environment_rewards": [episode.environment_reward for episode in episodes],
+            "reward_model_scores": [episode.reward_model_score for episode in episodes],
             "trainer_state": SimpleNamespace(global_step=self._step, max_steps=self.max_steps),
             "tmvp_config": self._settings,
         }
@@ -215,7 +256,7 @@ class Rewards:
         if len(episodes) == 1:
             episodes[0].error = f"the reward {name} failed on {episodes[0].text[:80]!r} {cause}"
             return [math.nan]
-        alone = [self._scores(name, [episode])[0] for episode in episodes]
+        alone = self._scores_alone(name, episodes, is_too_slow=is_too_slow)
         passed = [episode for episode in episodes if not episode.error]
         if len(passed) == len(episodes):  # Such as a connection that was lost for a moment.
             return alone if is_too_slow else self._again(name, episodes, cause)
@@ -223,6 +264,14 @@ class Rewards:
         has_passed = [not episode.error for episode in episodes]
         scores[has_passed] = self._scores(name, passed) if passed else []  # A function may compare its completions.
         return scores.tolist()
+
+    def _scores_alone(self, name: str, episodes: Sequence[Episode], *, is_too_slow: bool) -> list[float]:
+        """Scores each episode by itself. After a timeout, it gives up if a few from across the batch all fail too."""
+        first_tries = episodes[:: -(-len(episodes) // _TRIES_BEFORE_GIVING_UP)] if is_too_slow else []
+        scores = {episode: self._scores(name, [episode])[0] for episode in first_tries}
+        if 0 < len(first_tries) < len(episodes) and all(episode.error for episode in first_tries):
+            raise failure_of(first_tries[0])
+        return [scores[x] if x in scores else self._scores(name, [x])[0] for x in episodes]
 
     def _again(self, name: str, episodes: Sequence[Episode], cause: str) -> list[float]:
         try:
@@ -237,7 +286,3 @@ class Rewards:
 def failure_of(episode: Episode) -> InputError:
     """Returns the error that stops a job for a failed episode."""
     return InputError(f"{episode.prompt.where}: {episode.error}. Fix it or the row, and run the same command again.")
-
-
-def _as_messages(given: Any, role: str) -> Any:
-    return [{"role": role, "content": given}] if isinstance(given, str) else given

@@ -21,7 +21,7 @@ from maxdeck.engine.suite.expectations import Expectation, read_expectation
 from maxdeck.engine.suite.inputs import families
 
 BUILT_IN = templates.FOLDER / "suites"
-TRAINING = ("train", "sft", "dpo", "distill", "rl")
+TRAINING = ("train", "sft", "dpo", "distill", "rl", "launch")
 COMMANDS = (
     *(*TRAINING, "convert", "inspect", "verify", "generate", "decode", "score", "eval"),
     *("data", "mesh", "compile", "bench", "config", "doctor"),
@@ -214,6 +214,8 @@ def _job(
     command, *words = words or [""]
     if command not in COMMANDS:
         raise InputError(f"{where}: `run` should begin with one of {', '.join(COMMANDS)}; it has {command!r}.")
+    if command == "launch" and words[:1] != ["local"]:
+        raise InputError(f"{where}: a suite runs on this machine. Of the launchers, use only `launch local`.")
     words, token = without_secrets([*words, *keys] if command in (*TRAINING, "bench") else words)
     token = without_secrets(keys)[1] or ("" if token.startswith("$") else token)  # Jobs inherit $HF_TOKEN.
     reserved = [x for x in words if x.partition("=")[0] in _RESERVED_ARGUMENTS]

@@ -17,13 +17,12 @@ import jax
 from maxdeck.engine import notices
 from maxdeck.engine.config.sources import without_secrets
 from maxdeck.engine.errors import DivergedError, InputError, OutOfMemoryError, TooLargeError, did_you_mean, first_line
-from maxdeck.engine.jobs.build import build_job
+from maxdeck.engine.jobs.build import build_job, training_mesh
 from maxdeck.engine.jobs.preflight import without_process_keys
 from maxdeck.engine.jobs.run import SweepStage, train
 from maxdeck.engine.jobs.shared_work import SharedWork
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
-from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.runs.bucket_sync import hold_run_folder
 from maxdeck.engine.runs.events import Event, history, scalars
 from maxdeck.engine.runs.folder import RunFolder, folder_of
@@ -194,7 +193,7 @@ class SweepRunner:
             config = self._configs[member.name]
             try:
                 with notices.suppressed():
-                    build_job(config, self._run_of(member), make_mesh(config.hardware, self._devices))
+                    build_job(config, self._run_of(member), training_mesh(config, self._devices))
             except TooLargeError:
                 continue  # It ranks last when its turn comes.
             except InputError as error:

@@ -23,6 +23,7 @@ variables:
   reinforce: >
     rl load_parameters_path=${sft-from-maxdeck} dataset_path=${data}/questions.jsonl ${rollouts} batch_size=8
     eval_dataset_path=${data}/new-questions.jsonl reward_functions=math learning_rate=${small_rate}
+  turns: environment_path=${here}/second_try.py reward_functions=environment max_turns=2 max_target_length=128
 
 full_size:
   time_limit: 1h
@@ -69,3 +70,12 @@ jobs:
   longer-grpo:
     run: ${reinforce} num_batches=60 num_iterations=2 eval_interval=40
     expect: eval/accuracy rises by 0.2
+  multi-turn:
+    run: ${reinforce} ${turns} num_batches=30 eval_interval=-1
+    expect: [turns > 1, reward rises]
+  asynchronous:
+    run: ${reinforce} ${turns} num_batches=30 eval_interval=-1 off_policy_steps=2
+    expect: [staleness > 1, reward rises]
+  two-hosts:
+    run: launch local -n 2 ${reinforce} ${turns} num_batches=2 eval_interval=-1 hardware=cpu
+    expect: turns > 1

@@ -232,8 +232,8 @@ def _require_no_media(fields: Fields, allowed: Collection[str] = ()) -> None:
     for name in fields.filled(MEDIA_COLUMNS):
         if name not in allowed:
             raise ValueError(
-                f"the model would not see the row's {name}. That needs SFT with use_multimodal=true. To train without "
-                f"it, set ignored_columns={name}"
+                f"the model would not see the row's {name}. That needs SFT or RL with use_multimodal=true. To train "
+                f"without it, set ignored_columns={name}"
             )
 
 

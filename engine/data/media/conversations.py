@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.schema import Config, DataConfig
 from maxdeck.engine.data.chat.attachments import COLUMNS, Attachment, attachment, with_parts_marked, with_spare_marked
 from maxdeck.engine.data.chat.conversations import Conversation
 from maxdeck.engine.data.chat.fields import Fields, nested, normalized
@@ -22,6 +22,7 @@ from maxdeck.engine.data.media.placeholders import (
     placed,
     put,
     row_units,
+    units_of,
 )
 from maxdeck.engine.data.readers.paths import DataFile
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer
@@ -41,10 +42,20 @@ def _holding(tokens: np.ndarray, media: Sequence[PlacedMedia]) -> _Document:
 
 
 def _units(documents: Sequence[Any]) -> Counter[str]:
-    found = Counter[str]()
-    for each in (each for document in documents for each in document.media):
-        found[each.tower] += each.item.units
-    return found
+    return units_of(each for document in documents for each in document.media)
+
+
+def take_attachments(fields: Fields, config: DataConfig, folder: Path) -> tuple[list[Attachment], list[Attachment]]:
+    """Returns the attachments in a row's messages, where markers replace them, and those in its other fields."""
+    found = list[Attachment]()
+    spare = list[Attachment]()
+    for column, kind in ({config.train_image_column: "image"} | COLUMNS).items():
+        if given := fields.take_first([normalized(column)], kind):
+            spare += [attachment(kind, each, folder) for each in (given if isinstance(given, list) else [given])]
+    for name in [name for name in fields.row if name not in fields.uses]:
+        value = nested(fields.row[name]) if holds_messages(fields.row[name]) else fields.row[name]
+        fields.row[name] = with_parts_marked(value, found, config, folder)
+    return found, spare
 
 
 class MediaChatCorpus(ChatCorpus):
@@ -57,7 +68,6 @@ class MediaChatCorpus(ChatCorpus):
     ) -> None:
         data = config.data
         self._reader = MediaReader.of(config, tokenizer, config.data.max_target_length)
-        self._kinds = {data.train_image_column: "image"} | COLUMNS
         self._capacity = row_units(self._reader.towers, data)
         super().__init__(paths, columns, config, tokenizer)
 
@@ -106,15 +116,8 @@ class MediaChatCorpus(ChatCorpus):
         return document
 
     def _marked(self, fields: Fields, folder: Path) -> tuple[Conversation, list[Attachment]]:
-        found = list[Attachment]()
-        spare = list[Attachment]()
         config = self._reader.config
-        for column, kind in self._kinds.items():
-            if given := fields.take_first([normalized(column)], kind):
-                spare += [attachment(kind, each, folder) for each in (given if isinstance(given, list) else [given])]
-        for name in [name for name in fields.row if name not in fields.uses]:
-            value = nested(fields.row[name]) if holds_messages(fields.row[name]) else fields.row[name]
-            fields.row[name] = with_parts_marked(value, found, config, folder)
+        found, spare = take_attachments(fields, config, folder)
         conversation = self._row_reader.example(fields)
         if not isinstance(conversation, Conversation):
             raise ValueError("with use_multimodal=true a row must be a conversation. Fix or remove it")

@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -163,10 +163,17 @@ def blank_media(towers: Towers, units: Mapping[str, int], rows: int, length: int
     return Media(inputs, sources, np.zeros((rows, length, 3), np.float32), np.zeros((rows, length), np.int32))
 
 
+def units_of(media: Iterable[PlacedMedia]) -> Counter[str]:
+    """Returns how many input units of each tower the media take."""
+    found = Counter[str]()
+    for each in media:
+        found[each.tower] += each.item.units
+    return found
+
+
 def one_row(towers: Towers, media: Sequence[PlacedMedia], length: int) -> Media:
     """Returns the media arrays of a single sequence, with no more capacity than it needs."""
-    units = {name: count for name, _ in towers if (count := sum(x.item.units for x in media if x.tower == name))}
-    row = blank_media(towers, units, 1, length)
+    row = blank_media(towers, units_of(media), 1, length)
     put(row, towers, 0, slice(0, length), media)
     return row
 

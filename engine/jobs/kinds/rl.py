@@ -8,12 +8,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from maxdeck.engine.config.fields import Tag
+from maxdeck.engine.config.job_kind import BatchShape
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.jobs.kinds.pretrain import Pretrain
 from maxdeck.engine.notices import notice
 from maxdeck.engine.rl.config import RlConfig
 
 if TYPE_CHECKING:
+    from jax import Device
+
     from maxdeck.engine.data.corpus import Corpus
     from maxdeck.engine.data.loader.batches import Batch
     from maxdeck.engine.data.loader.prefetch import BatchSource
@@ -31,6 +34,8 @@ if TYPE_CHECKING:
 
 
 _DEFAULT_PROMPTS_PER_BATCH = 4
+# Up to this length, attention is so small a part of a step that it pays to run it on two rows for each shared one.
+_SHORT_SEQUENCE = 2048
 
 
 class Rl(Pretrain):
@@ -64,6 +69,11 @@ class Rl(Pretrain):
         """Returns whether the loss has a KL penalty."""
         return self.settings.grpo_beta > 0
 
+    @property
+    def trains_on_media(self) -> bool:
+        """Returns whether the model has towers, so that prompts may hold images, video or audio."""
+        return self.config.model.has_towers
+
     def problems(self) -> Iterator[str]:
         """Yields the settings of the data, the batch and the sampler that rollouts cannot use."""
         config = self.config
@@ -90,6 +100,8 @@ class Rl(Pretrain):
             yield "With dropout, the model that is trained is not the one that sampled. Remove dropout_rate."
         if self.settings.sampler_correction != "none" and self.settings.num_iterations > 1:
             yield "With num_iterations above 1, the clipped ratio corrects for the sampler. Remove sampler_correction."
+        if self.trains_on_media and self.settings.environment_path:
+            yield "Episodes with tools or an environment take no media. Set use_multimodal=false."
         if decode.draft_model_path or decode.num_speculative_tokens:
             yield "Rollouts do not use speculative decoding. Remove draft_model_path and num_speculative_tokens."
 
@@ -98,6 +110,13 @@ class Rl(Pretrain):
         if given := self.settings.changed_keys():
             fix = "Set global_batch_size" if given[0] == "batch_size" else "Remove it"
             yield f"{given[0]} is a key of `maxdeck rl`. {fix}, or run that."
+
+    def unused_keys(self) -> list[str]:
+        """Returns the fractions of the devices, if they are set for a synchronous run."""
+        if not self.is_selected:
+            return super().unused_keys()
+        fractions = [name for name in self.settings.changed_keys() if name.endswith("_devices_fraction")]
+        return [] if self.settings.off_policy_steps else fractions
 
     def run_identity(self) -> dict[str, Any]:
         """Adds the sampling keys, which RL shares with `maxdeck decode`."""
@@ -108,11 +127,12 @@ class Rl(Pretrain):
         return super().run_identity() | {"sampling": sampling}
 
     def inputs(self) -> Mapping[str, InputSpec]:
-        """Returns the user's Python files."""
-        from maxdeck.engine.jobs.inputs import InputSpec, read_file
+        """Returns the user's Python files, and the reward model."""
+        from maxdeck.engine.jobs.inputs import InputSpec, read_file, read_weights
 
         keys = ("reward_functions_path", "environment_path", "dataset_processor_path")
-        return {name: InputSpec(getattr(self.settings, name), read_file, "script") for name in keys}
+        scripts = {name: InputSpec(getattr(self.settings, name), read_file, "script") for name in keys}
+        return scripts | {"reward_model_path": InputSpec(self.settings.reward_model_path, read_weights, "other")}
 
     def default_batch_size(self, rows: int) -> int:
         """Returns a whole number of groups of completions."""
@@ -123,11 +143,37 @@ class Rl(Pretrain):
             return group_size * math.ceil(rows / group_size)
         return group_size * _DEFAULT_PROMPTS_PER_BATCH
 
-    def default_microbatches(self, rows_per_device: int, length: int, platform: str) -> int:
+    def default_microbatches(self, devices: int, platform: str) -> int:
         """Returns as many microbatches as still keep a device busy, since the step skips the empty ones."""
-        fewest_rows = math.ceil((512 if platform == "cpu" else 8192) / length)
-        most = max(1, rows_per_device // fewest_rows)
-        return max(count for count in range(1, most + 1) if rows_per_device % count == 0)
+        shape = self._shape(math.ceil((self.config.batch.global_batch_size or 0) / devices))
+        rows_per_device = math.ceil(shape.rows / devices)
+        fewest_rows = math.ceil((512 if platform == "cpu" else 8192) / shape.length)
+        return _largest_divisor(rows_per_device, rows_per_device // fewest_rows)
+
+    def batch_shape(self, can_share_prefixes: bool) -> BatchShape:
+        """Returns rows that hold a prompt once, with several of its completions."""
+        completions_per_device = math.ceil(self.config.batch.per_device_batch_size or 1)
+        return self._shape(completions_per_device) if can_share_prefixes else super().batch_shape(False)
+
+    def _shape(self, completions_per_device: int) -> BatchShape:
+        """Returns enough rows for a batch in which every prompt and completion has its greatest length."""
+        config = self.config
+        settings = self.settings
+        plain = super().batch_shape(False)
+        # An expert's capacity is counted in the tokens of a row.
+        if not (settings.share_prompts and settings.pack_completions) or config.losses.capacity_factor > 0:
+            return plain
+        prompt = config.decode.max_prefill_predict_length
+        completion = max(plain.length - prompt, 1)
+        # Longer rows save less and less once the prompt is a third of them. No device may be left without a row.
+        together = _largest_divisor(settings.num_generations, min(2 * prompt // completion, completions_per_device))
+        # An environment may add to each episode's prompt, so a row may get only whole sequences.
+        multiple = plain.length if settings.environment_path else math.gcd(plain.length, 128)
+        length = math.ceil((prompt + together * completion) / multiple) * multiple
+        rows = math.ceil(plain.rows / (length // plain.length if settings.environment_path else together))
+        # Completions are usually shorter than the limit, so even a row for one has room to share.
+        spare = min(2, completions_per_device) if plain.length <= _SHORT_SEQUENCE else 1
+        return BatchShape(rows, length, max(together, spare))
 
     def requested_steps(self) -> int:
         """Returns the steps that num_batches asks for."""
@@ -145,11 +191,17 @@ class Rl(Pretrain):
         """Returns the most completions in a row."""
         return self.settings.completions_per_row
 
-    def sampler_bytes(self, manifest: Manifest, devices: int, memory_bytes: float) -> float:
+    def sampler_bytes(self, manifest: Manifest, devices: int, platform: str, memory_bytes: float) -> float:
         """Returns the size of the sampler's copy of the weights and of its KV cache."""
         from maxdeck.engine.rl.sampler_plan import sampler_bytes
 
-        return sampler_bytes(manifest, self.config, devices, memory_bytes)
+        return sampler_bytes(manifest, self.config, devices, platform, memory_bytes)
+
+    def training_devices(self, devices: Sequence[Device]) -> Sequence[Device]:
+        """Returns the devices that trainer_devices_fraction gives the trainer."""
+        from maxdeck.engine.rl.sampler_plan import split_devices
+
+        return split_devices(self.config, devices)[0]
 
     def open_corpus(self, paths: Sequence[DataFile], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
         """Opens files of prompts."""
@@ -162,12 +214,9 @@ class Rl(Pretrain):
     def make_objective(self, model: Decoder, tokenizer_size: int | None) -> Objective:
         """Returns the clipped policy-gradient loss."""
         from maxdeck.engine.objectives.policy import Policy
-        from maxdeck.engine.parallel import hosts
         from maxdeck.engine.plan.mesh_checks import uses_diloco
 
         layout = model.build.layout
-        if hosts.count() > 1:
-            raise InputError("Rollouts are supported only on one host. Run the job on one.")
         if self.settings.router_replay and not model.layers.routes_shape()[1]:
             raise InputError("router_replay is for models with experts, and this one has none. Remove it.")
         if layout.mesh.shape["diloco"] > 1 and uses_diloco(self.config, layout.plan):
@@ -177,15 +226,22 @@ class Rl(Pretrain):
         return Policy(self.settings, decode.decode_sampling_temperature, longest)
 
     def dummy_batch(self, trainer: Trainer, rows: Batch) -> Any:
-        """Returns the rows with placeholder log-probabilities, advantages and routes."""
+        """Returns a batch of the longest prompts and completions, made of the tokens of `rows`."""
         import numpy as np
 
-        from maxdeck.engine.data.loader.batches import BatchWithExtras
-        from maxdeck.engine.objectives.policy import Sampled
+        from maxdeck.engine.data.loader.batches import rows_and_known
+        from maxdeck.engine.rl.batches import Completion, CompletionPacker
 
-        shape = (*rows.tokens.shape, *trainer.model.layers.routes_shape())
+        tokens = rows_and_known(rows)[0].tokens[: self.config.batch.global_batch_size]
+        prompt_length = self.config.decode.max_prefill_predict_length
+        logprobs: list[float | None] = [0.0] * (tokens.shape[1] - prompt_length)
+        completions = []
+        for number, row in enumerate(tokens):
+            prompt = tokens[number - number % self.settings.num_generations, :prompt_length]
+            completions.append(Completion(prompt.tolist(), row[prompt_length:].tolist(), logprobs, 1.0, {}))
+        shape = (*tokens.shape, *trainer.model.layers.routes_shape())
         routes = np.zeros(shape, np.int16) if self.settings.router_replay else None
-        return BatchWithExtras(rows, Sampled(rows.weights, rows.weights, {}, routes))
+        return CompletionPacker(self.config, trainer)(completions, routes=routes)
 
     def check_job(self, job: Job) -> None:
         """Calls the reward functions on real prompts."""
@@ -211,6 +267,10 @@ class Rl(Pretrain):
     def evaluation(self, job: Job, source: BatchSource, frozen: Arrays) -> Callable[[TrainState], Iterator[Any]]:
         """Returns a function that samples and scores completions of the evaluation prompts."""
         return cast("Rollouts", source).evaluate
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max((divisor for divisor in range(1, most + 1) if number % divisor == 0), default=1)
 
 
 KIND = Rl

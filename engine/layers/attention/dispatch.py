@@ -32,7 +32,7 @@ from maxdeck.engine.plan.mesh_checks import require_even
 from maxdeck.engine.plan.sharding import MeshAxes, ulysses_mesh_axes
 from maxdeck.kernels.block_diffusion_attention import block_diffusion_attention, reference_block_diffusion_attention
 from maxdeck.kernels.blocks import LANES, padded
-from maxdeck.kernels.flash_attention import bidirectional_attention
+from maxdeck.kernels.flash_attention import LOOP_ABOVE_LENGTH, bidirectional_attention
 from maxdeck.kernels.sparse_attention import TokenPositions
 
 KeysAndValues = KeyValueCache | tuple[Array, Array]  # A cache, or else keys and values [batch, length, kv_heads, dim].
@@ -105,6 +105,11 @@ class AttentionDispatcher:
             return (("attention with sinks or a softcap", "xla"),)
         return (("packing", "dense-mask"),) if build.attention == "cudnn" and build.max_segments is None else ()
 
+    def can_mask_prefixes(self, length: int) -> bool:
+        """Returns whether the kernel for rows of this length takes `SharedSegments`, and so needs no expansion."""
+        is_in_xla = self.build.attention in ("xla", "reference") and length <= LOOP_ABOVE_LENGTH
+        return is_in_xla and self.build.layout.ways("length") == 1 and not (self.is_chunked or self.is_two_way)
+
     def _has_halo(self, shard_length: int) -> bool:
         """Returns whether the window reaches no further than the previous shard."""
         return self.window is not None and self.window <= shard_length
@@ -119,6 +124,9 @@ class AttentionDispatcher:
         selection: Selection | None = None,
     ) -> Array:
         """Attends q [batch, length, heads, dim] to the keys and values in `seen`."""
+        if ctx.prefixes and ctx.prefixes.sources is not None:
+            (q, seen), whole = ctx.expanded((q, seen))
+            return ctx.collapsed(self(q, seen, whole, sinks))
         if selection and self.indexer:
             selects_all = selection.picks is None and (self.indexer.keeps_tail or self.indexer.keys.size == 1)
             if selection.loss_inputs or not selects_all:
@@ -132,7 +140,7 @@ class AttentionDispatcher:
     def _over_rows(self, q: Array, k: Array, v: Array, ctx: Context, sinks: Array | None) -> Array:
         build = self.build
         layout = self.build.layout
-        segments = ctx.segments
+        segments = ctx.attention_segments
         rows, length, heads, _ = layout.plan.used(q.shape, ("batch", "length", "heads", None))
         ulysses_axes = _ulysses_axes(length, build)
         head_shards = layout.plan.size(heads + ulysses_axes)
@@ -144,7 +152,7 @@ class AttentionDispatcher:
             return resized(output, 2, heads=count)
         k, v = (_repeat_kv_heads(x, head_shards) for x in (k, v))
         if self.is_chunked and self.window and self.window < q.shape[1]:  # Treat each chunk as a document.
-            segments = jnp.where(segments > 0, jnp.cumsum(ctx.positions % self.window == 0, 1), 0)
+            segments = jnp.where(ctx.segments > 0, jnp.cumsum(ctx.positions % self.window == 0, 1), 0)
             build = replace(build, max_segments=build.max_segments and build.max_segments + q.shape[1] // self.window)
         length_axes = length[: len(length) - len(ulysses_axes)]
         kernel = (

@@ -36,7 +36,7 @@ class QkClipAttention(nnx.Module):
         """Reports each head's largest score, for QK-Clip or the layer probe. Fused kernels do not expose scores."""
         if (self.clips or ctx.shown is not None) and ctx.key is not None:
             q, k = (self.build.layout.constrain(jax.lax.stop_gradient(x), "batch", None, "heads", None) for x in (q, k))
-            ctx.report_peak(ATTENTION_SCORE, scale * max_attention_scores(q, k, ctx.segments, window))
+            ctx.report_peak(ATTENTION_SCORE, scale * max_attention_scores(q, k, ctx.attention_segments, window))
 
     def summary(self, stats: Reports) -> Reports:
         """Returns the largest score of any head, for the log."""

@@ -6,6 +6,7 @@ limit.
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -107,6 +108,10 @@ class _EvenTable:
         return (jax.random.randint(key, (shape[0], 1), 0, self.experts) + jnp.arange(shape[1])) % self.experts
 
 
+def _as_fractions(loads: Array) -> Array:
+    return loads / jnp.maximum(loads.sum(-1, keepdims=True), 1)
+
+
 class Router(nnx.Module):
     """Chooses experts for x [batch, length, embed], and in training reports their loads and the balancing loss."""
 
@@ -137,8 +142,9 @@ class Router(nnx.Module):
         # Routing replay (arXiv:2510.11370). The weights are still this router's, so it still has a gradient.
         if ctx.routes is not None:
             own = experts
+            counts = ctx.sequence_counts[..., None]
             experts = ctx.routes[..., : shape.chosen].astype(experts.dtype)
-            ctx.report("rerouted", ((experts[..., None] != own[..., None, :]).all(-1) & is_real).sum())
+            ctx.report("rerouted", jnp.where((experts[..., None] != own[..., None, :]).all(-1), counts, 0).sum())
         one_hot = jax.nn.one_hot(experts, shape.experts)
         if self.layout.platform == "gpu":  # XLA would turn the sum below into a gather, on which JAX 0.12.1 can abort.
             weights = jnp.take_along_axis(scores, experts, -1, fill_value=0)
@@ -165,16 +171,21 @@ class Router(nnx.Module):
 
     def _report(self, one_hot: Array, scores: Array, ctx: Context) -> None:
         """Reports the loads, and the loss experts * sum(fraction of choices * mean probability), which is 1 if even."""
-        ctx.report("expert_load", one_hot.sum((0, 1)))
+        counts = ctx.sequence_counts[..., None]  # A shared token counts once for each of its sequences.
+        loads = (one_hot * counts).sum((0, 1))
+        ctx.report("expert_load", loads)
         weight = self.settings.load_balance_loss_weight
         if not weight or self.table is not None:
             return
         if self.settings.load_balance_scope == "batch":
-            loads = one_hot.sum((0, 1))
-        else:  # Each token uses the loads of its own document.
+            shares = _as_fractions(loads) * counts
+        elif ctx.prefixes:  # Each token uses the loads of its own sequences.
+            einsum = partial(jnp.einsum, precision="highest")
+            members = ctx.prefixes.members.astype(jnp.float32)
+            shares = einsum("bsl,bse->ble", members, _as_fractions(einsum("bsl,ble->bse", members, one_hot)))
+        else:
             by_document = jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids, len(ids) + 1))(one_hot, ctx.segments)
-            loads = jnp.take_along_axis(by_document, ctx.segments[..., None], 1)
-        shares = loads / jnp.maximum(loads.sum(-1, keepdims=True), 1)
+            shares = _as_fractions(jnp.take_along_axis(by_document, ctx.segments[..., None], 1))
         per_token = (shares * scores).sum(-1) / (scores.sum(-1) + 1e-20) * (ctx.segments > 0)
         ctx.report_loss("balance", weight * self.shape.experts * per_token.sum(), averaged=True)
 

@@ -10,7 +10,7 @@ from steering import assert_same_run, train_with
 
 from maxdeck.engine.formats.native import read_record
 from maxdeck.engine.rl.advantages import advantages, totals
-from maxdeck.engine.rl.config import Variant
+from maxdeck.engine.rl.config import RlConfig, Variant
 from maxdeck.engine.rl.rewards import right_answer, tagged_answer
 from maxdeck.engine.runs.events import read_events
 from support import ONE_PLAIN_STEP, maxdeck, metrics, refused, write_jsonl
@@ -138,7 +138,8 @@ def test_packed_completions_train_as_they_do_apart(algo):
     maxdeck("rl", *keys, "run_name=apart", "pack_completions=false", "gradient_accumulation_steps=1")
     maxdeck("rl", *keys, "run_name=packed", "gradient_accumulation_steps=3")
     assert max(metrics("packed", "tokens")) < 3 * 96  # So some rows hold several, and a microbatch is empty.
-    for name in ("tokens", "reward", "grad_norm", "kl", "loss", "clip_fraction"):
+    assert sum(metrics("packed", "tokens")) < sum(metrics("apart", "tokens")) / 2  # A prompt is computed once.
+    for name in ("reward", "grad_norm", "kl", "loss", "clip_fraction"):
         assert metrics("packed", name) == pytest.approx(metrics("apart", name), rel=1e-3, abs=1e-6), name
 
 
@@ -182,8 +183,19 @@ def test_pass_at_k_and_the_majority():
 
 
 def test_built_in_rewards_and_advantages():
-    assert right_answer(["0.5", "5", "1"], ["1/2", "so #### 4", None]) == [True, False, None]
-    assert tagged_answer(["so <answer>4</answer>\n", "<answer>4</answer> or 5"]) == [0.1, 0]
+    usual = RlConfig()
+    assert right_answer(["0.5", "5", "1"], ["1/2", "so #### 4", None], usual) == [1, 0, None]
+    assert tagged_answer(["so <answer>4</answer>\n", "<answer>4</answer> or 5"], usual) == [0.1, 0]
+    weighted = RlConfig(
+        reward_exact_answer=3,
+        penalty_incorrect_answer=-1,
+        penalty_incorrect_format=-0.5,
+        reward_exact_format_match=2,
+        reward_partial_format_match=0.25,
+    )
+    texts = ["<reasoning>So.</reasoning><answer>4</answer>", "<answer>5</answer>", "No idea."]
+    assert right_answer(texts, [4] * 3, weighted) == [3, -0.5, -1]
+    assert tagged_answer(texts, weighted) == [3, 1.5, -2]
     rewards = totals(np.array([[[1, np.nan], [2, 1], [np.nan, np.nan]], [[0.1, 0]] * 3, [[np.nan] * 2] * 3]))
     assert advantages(rewards, Variant()) == pytest.approx(np.array([[-1, 1, 0], [0] * 3, [0] * 3]) / 2**0.5, abs=1e-4)
 

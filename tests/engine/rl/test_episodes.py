@@ -58,7 +58,7 @@ class Game:
 """
 
 
-def played(template, source, scripts, numbers=None, stop="<|im_end|>", **keys):
+def played(template, source, scripts, numbers=None, stop="<|im_end|>", awaited=None, **keys):
     """Each script has the texts of one episode's turns. Returns the episodes, the chat format and the player."""
     chat = chat_format(published(template))
     tokenizer = chat.reader.tokenizer
@@ -76,7 +76,12 @@ def played(template, source, scripts, numbers=None, stop="<|im_end|>", **keys):
             yield GenerationReply(request, tokens, finish_reason="stop" if ids[-1] in request.stop_ids else "length")
 
     prompts = [Prompt("here", [], "", {"number": n}, None, QUESTION) for n in numbers or [1] * len(scripts)]
-    return player.play(prompts, Sampling(), 0, complete), chat, player
+    episodes = [player.start(prompt, Sampling(), 0, stream) for stream, prompt in enumerate(prompts)]
+    if awaited is None:
+        player.finish_in_rounds(episodes, complete)
+    else:
+        player.finish_asynchronously([episodes[awaited]], complete)
+    return episodes, chat, player
 
 
 def call(name, **arguments):
@@ -120,6 +125,16 @@ def test_episodes_run_together_and_a_fault_costs_only_its_own():
     assert episodes[4].messages[1]["content"] == "Error: KeyError: '?'"
     assert (episodes[4].tool_calls, episodes[4].tool_errors, episodes[4].error) == (2, 2, "")
     assert "reset raised ZeroDivisionError" in episodes[5].error
+
+
+def test_an_asynchronous_episode_does_not_wait_for_anothers_tool():
+    end = "Done<|im_end|>"
+    scripts = [[call("city", code="slow")], [call("city", code="OSL"), call("city", code="OSL"), end]]
+    (waiting, finished), _, _ = played("qwen2_5", TOOLS, scripts, awaited=1, tool_timeout_seconds=120)
+    assert (finished.text, finished.tool_calls, finished.environment_reward) == ("Done", 2, 6)
+    assert (len(waiting.messages), waiting.error) == (1, "")
+    (waiting,), _, _ = played("qwen2_5", TOOLS, scripts[:1], awaited=0, tool_timeout_seconds=1)
+    assert "a tool took over" in waiting.error
 
 
 def test_steps_and_the_limits_on_turns_and_tokens():

@@ -108,6 +108,10 @@ def share(completions):
     episodes = [Episode(prompt, text) for text in ("a", "hang", "", "ab")]
     np.testing.assert_array_equal(rewards.tolerantly(episodes)[:, 0], [1 / 2, np.nan, np.nan, 1 / 4])
     assert "over 0.5 seconds" in episodes[1].error and "ZeroDivisionError" in episodes[2].error
+    hanging = [Episode(prompt, "hang") for _ in range(64)]
+    with pytest.raises(InputError, match="took over"):
+        rewards.tolerantly(hanging)
+    assert sum(bool(episode.error) for episode in hanging) == 4
 
 
 def test_an_imported_function_counts_unless_the_file_calls_it(monkeypatch):

@@ -22,6 +22,11 @@ CASES = {  # Our keys, and TRL's.
     "gspo": ({"loss_algo": "gspo"}, {"importance_sampling_level": "sequence"}),
     "dr-grpo": ({"loss_algo": "dr-grpo"}, {"loss_type": "dr_grpo", "scale_rewards": "none"}),
     "dapo": ({"loss_algo": "dapo"}, {"loss_type": "dapo", "epsilon_high": 0.28}),
+    "dapo, by sequence": (
+        {"loss_algo": "dapo", "loss_agg_mode": "sequence-mean-token-mean"},
+        {"loss_type": "grpo", "epsilon_high": 0.28},
+    ),
+    "off policy": ({"num_iterations": 1, "off_policy_steps": 1}, {}),
     "rloo": ({"loss_algo": "rloo"}, None),
     "entropy": ({"entropy_coef": 0.3, "scale_rewards": "batch"}, {"entropy_coef": 0.3, "scale_rewards": "batch"}),
     **{
