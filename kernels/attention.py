@@ -168,7 +168,8 @@ def max_attention_scores(q: Array, k: Array, segments: Array | SharedSegments, w
     def visible_keys(index: Array) -> Array:
         if isinstance(segments, SharedSegments):
             return segments.mask(index[None], slice(None), window)[:, 0]
-        return causal_mask(index[None], indices, window) & (segments == segments[:, index, None]) & (segments > 0)
+        own_segment = jnp.take(segments, index[None], axis=1)
+        return causal_mask(index[None], indices, window) & (segments == own_segment) & (segments > 0)
 
     def max_for_query(inputs: tuple[Array, Array]) -> Array:
         query, index = inputs  # [batch, heads, dim], []
