@@ -40,7 +40,6 @@ class CompletionPacker:
 
     def __init__(self, config: Config, trainer: Trainer) -> None:
         model = trainer.model
-        self._data = config.data
         self._towers = model.shape.towers
         rows, length, expanded_rows = config.kind.batch_shape(model.can_share_prefixes)
         rows = trainer.layout.plan.padded_rows(rows, trainer.microbatches)

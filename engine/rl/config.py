@@ -81,7 +81,7 @@ class RlConfig(Section):
     loss_agg_mode: Literal["sequence-mean-token-mean", "token-mean", "sequence-mean-token-scale"] | None = key(
         None,
         "sequence-mean-token-mean weighs each completion equally, and token-mean each token. "
-        "sequence-mean-token-scale divides by the longest allowed completion. Auto: as loss_algo has it.",
+        "sequence-mean-token-scale divides by the longest allowed completion. Auto: set by loss_algo.",
     )
     scale_rewards: Literal["group", "batch", "none"] | None = key(
         None, "Whose standard deviation divides the advantages. Auto: group, or none for dr-grpo and rloo."
@@ -152,10 +152,10 @@ class RlConfig(Section):
         0, "How many batches the sampler may work ahead of the trainer. Above 0, rollouts are asynchronous."
     )
     trainer_devices_fraction: _Share = key(
-        1.0, "With off_policy_steps, the share of each host's devices that train, from the first.", Tag.SAME_RESULT
+        1.0, "With off_policy_steps, the share of each host's devices that the trainer uses.", Tag.SAME_RESULT
     )
     sampler_devices_fraction: _Share = key(
-        1.0, "With off_policy_steps, the share of each host's devices that sample, from the last.", Tag.SAME_RESULT
+        1.0, "With off_policy_steps, the share of each host's devices that the sampler uses.", Tag.SAME_RESULT
     )
     max_concurrency: Count = key(256, "The most completions that a host decodes at a time.", Tag.SAME_RESULT)
     rollout_tensor_parallelism: Count | None = key(
