@@ -54,7 +54,7 @@ from maxdeck.tui.terminal import is_interactive
 
 class _Maxdeck(HelpGroup):
     panels = {
-        "Train": ("init", "train", "sft", "dpo", "distill", "rl", "sweep"),
+        "Train": ("init", "train", "sft", "dpo", "kto", "reward", "distill", "rl", "sweep"),
         "Follow runs": ("monitor", "runs", "profile"),
         "Check configs and data": ("config", "data", "models"),
         "Use and evaluate a model": ("generate", "chat", "serve", "decode", "score", "eval"),
@@ -90,7 +90,20 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "completion": completion.completion,
 }
 # These use transformers only for its tokenizers.
-_WITHOUT_TORCH = {"generate", "chat", "serve", "decode", "score", "train", "sft", "dpo", "distill", "rl"}
+_WITHOUT_TORCH = {
+    "generate",
+    "chat",
+    "serve",
+    "decode",
+    "score",
+    "train",
+    "sft",
+    "dpo",
+    "kto",
+    "reward",
+    "distill",
+    "rl",
+}
 _GROUPS = {"runs": runs.app, "config": config.app, "data": data.app, "launch": launch.app, "suite": suite.app}
 
 app = typer.Typer(

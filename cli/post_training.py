@@ -1,4 +1,4 @@
-"""Defines `maxdeck sft`, `dpo`, `distill` and `rl`, each of which is `train` with a template and a switch."""
+"""Defines `maxdeck sft`, `dpo`, `kto`, `reward`, `distill` and `rl`: each is `train` with a template and a switch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,12 +26,14 @@ def _with_switch(job: str, arguments: list[str]) -> list[str]:
 
 def _with_teacher(arguments: list[str]) -> list[str]:
     from maxdeck.engine.config.sources import find_config, read_config, split_arguments, with_template
+    from maxdeck.engine.config.values import typed
 
     name, keys = split_arguments(arguments)
     given = read_config(find_config(name or "distillation")) | keys
     if not any(x and str(key).startswith(("teacher_overrides", "offline_data_dir")) for key, x in given.items()):
         raise InputError("There is no teacher. Set teacher_overrides.load_parameters_path.")
-    return with_template(name, arguments, "distillation")
+    is_on_policy = typed(given.get("use_rl", "false")) is True
+    return with_template(name, arguments, "on_policy_distillation" if is_on_policy else "distillation")
 
 
 # For each job's command, the function that turns its arguments into those of `train`.
@@ -39,6 +41,8 @@ TRAIN_ARGUMENTS: dict[str, Callable[[list[str]], list[str]]] = {
     "train": list,
     "sft": partial(_with_switch, "sft"),
     "dpo": partial(_with_switch, "dpo"),
+    "kto": partial(_with_switch, "kto"),
+    "reward": partial(_with_switch, "reward"),
     "distill": _with_teacher,
     "rl": partial(_with_switch, "rl"),
 }
@@ -59,6 +63,25 @@ def _command(name: str, purpose: str, example: str) -> Callable[..., None]:
     command.__name__ = name
     command.__doc__ = f"{purpose}\n\nExamples:\nmaxdeck {name} {example}"
     return command
+
+
+def distill(
+    arguments: JobArguments = None,
+    dry_run: DryRunFlag = False,
+    on_policy: Annotated[
+        bool, typer.Option("--on-policy", help="Learn on the student's own answers to prompts. It sets use_rl=true.")
+    ] = False,
+    dashboard: DashboardFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Distill a teacher model into a student.
+
+    Examples:
+      maxdeck distill model_name=gpt2 teacher_overrides.load_parameters_path=openai-community/gpt2-large dataset_path=some.txt
+    """  # noqa: E501 (the help wraps its examples)
+    given = [*(arguments or []), *(["use_rl=true"] if on_policy else [])]
+    train(TRAIN_ARGUMENTS["distill"](given), dry_run, dashboard, detach, as_json)
 
 
 def rl(
@@ -94,13 +117,19 @@ COMMANDS = (
     ),
     _command(
         "dpo",
-        "Train on preference pairs with DPO, ORPO or SimPO.",
+        "Train on preference pairs with DPO, IPO, ORPO or SimPO.",
         f"{_SMALL} dataset_path=pairs.jsonl",
     ),
     _command(
-        "distill",
-        "Distill a teacher model into a student.",
-        "model_name=gpt2 teacher_overrides.load_parameters_path=openai-community/gpt2-large dataset_path=some.txt",
+        "kto",
+        "Train on answers that are each labelled good or bad, with KTO.",
+        f"{_SMALL} dataset_path=labelled.jsonl",
     ),
+    _command(
+        "reward",
+        "Train a reward model on preference pairs.",
+        f"{_SMALL} dataset_path=pairs.jsonl",
+    ),
+    distill,
     rl,
 )

@@ -24,9 +24,9 @@ def set(run: RunArgument, keys: Keys = None, wait: WaitFlag = False, directory: 
     Nothing is compiled again. The change is logged and marked on the charts, and a resume keeps it.
 
     These keys can change: steps, num_epoch, learning_rate, lr_schedule_type, learning_rate_schedule_steps,
-    warmup_steps_fraction, learning_rate_final_fraction, wsd_decay_steps_fraction, wsd_decay_style, cooldown_steps,
-    cooldown_final_fraction, gradient_clipping_threshold, adam_weight_decay, adam_b1, adam_b2, muon_weight_decay,
-    muon_beta, mixture_weights, eval_interval, checkpoint_period and checkpoint_interval_seconds.
+    warmup_steps_fraction, warmup_steps, learning_rate_final_fraction, wsd_decay_steps_fraction, wsd_decay_style,
+    cooldown_steps, cooldown_final_fraction, gradient_clipping_threshold, adam_weight_decay, adam_b1, adam_b2,
+    muon_weight_decay, muon_beta, mixture_weights, eval_interval, checkpoint_period and checkpoint_interval_seconds.
 
     Examples:
       maxdeck runs set mine learning_rate=1e-4 checkpoint_period=500 --wait

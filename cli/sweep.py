@@ -62,7 +62,9 @@ def with_sweep_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @with_sweep_options
 def sweep(
-    job: Annotated[str, typer.Argument(metavar="JOB", help="The command to repeat: train, sft, dpo, distill or rl.")],
+    job: Annotated[
+        str, typer.Argument(metavar="JOB", help="The command to repeat: train, sft, dpo, kto, reward, distill or rl.")
+    ],
     arguments: JobArguments = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the runs, but do not train.")] = False,
     as_json: JsonFlag = False,

@@ -20,6 +20,7 @@ TITLES = {
     "decode": "Decoding",
 }
 TITLES |= {"dpo": "Preferences", "distill": "Distillation", "rl": "RL", "lora": "LoRA", "diloco": "DiLoCo"}
+TITLES |= {"kto": "KTO", "reward": "Reward models"}
 
 
 def prose(text: str) -> str:

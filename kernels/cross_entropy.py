@@ -12,10 +12,11 @@ from maxdeck.kernels.blocks import padded
 
 
 class LossSums(NamedTuple):
-    """Holds the cross-entropy and the z-loss, each as a weighted sum over tokens."""
+    """Holds the cross-entropy, the z-loss and the right predictions, each as a weighted sum over tokens."""
 
     cross_entropy: Array
     z_loss: Array
+    correct: Array  # A token counts if its target has the largest logit.
 
 
 def compute_logits(hidden: Array, table: Array, cap: float | None = None) -> Array:
@@ -30,7 +31,15 @@ def reference_sums(
     logits = compute_logits(hidden, table, cap)
     log_partition = jax.nn.logsumexp(logits, -1)
     target_logit = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
-    return LossSums((weights * (log_partition - target_logit)).sum(), z_loss * (weights * log_partition**2).sum())
+    return _sums(weights, target_logit, logits.max(-1), log_partition, z_loss)
+
+
+def _sums(weights: Array, target_logit: Array, largest_logit: Array, log_partition: Array, z_loss: float) -> LossSums:
+    return LossSums(
+        cross_entropy=(weights * (log_partition - target_logit)).sum(),
+        z_loss=z_loss * (weights * log_partition**2).sum(),
+        correct=(weights * (target_logit >= largest_logit)).sum(),
+    )
 
 
 def max_and_sum(logits: Array) -> tuple[Array, Array]:
@@ -86,7 +95,7 @@ def sums_and_gradients(
         log_partition = row_max + jnp.log(lax.psum(own_sum * jnp.exp(own_max - row_max), vocabulary_axes))
         local_logit = jnp.take_along_axis(logits, (targets - first_id)[:, None], -1, mode="clip")[:, 0]
         target_logit = lax.psum(jnp.where((targets >= ids[0]) & (targets <= ids[-1]), local_logit, 0), vocabulary_axes)
-        sums = LossSums((weights * (log_partition - target_logit)).sum(), z_loss * (weights * log_partition**2).sum())
+        sums = _sums(weights, target_logit, row_max, log_partition, z_loss)
 
         # d loss / d logits = weight * (softmax * (1 + 2 * z_loss * log Z) - one_hot(target))
         with jax.named_scope("backward"):  # JAX takes this for the forward pass, but a profile should not.
@@ -113,7 +122,7 @@ def sums_and_gradients(
         table_gradient, (sums, hidden_gradient) = add_chunk(totals[2], tuple(x[index] for x in pieces))
         return jax.tree.map(jnp.add, totals[0], sums), totals[1].at[index].set(hidden_gradient), table_gradient
 
-    zeros = LossSums(jnp.float32(0), jnp.float32(0)), jnp.zeros_like(pieces[0]), no_gradient
+    zeros = LossSums(*jnp.zeros(3, jnp.float32)), jnp.zeros_like(pieces[0]), no_gradient
     sums, hidden_gradient, table_gradient = lax.fori_loop(0, -(-weighted // pieces[1].shape[1]), add_at, zeros)
     return sums, hidden_gradient.reshape(-1, hidden.shape[1])[jnp.argsort(order)], table_gradient
 

@@ -20,6 +20,7 @@ from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.jobs.build import build_job, training_mesh
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.memory_check import out_of_memory_explained
+from maxdeck.engine.jobs.resolve import KEYS_THAT_NEED_EVALUATION
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import array_specs, initial_arrays, quantized_array
 from maxdeck.engine.runs.folder import RunFolder
@@ -70,6 +71,7 @@ class Bench:
             ]
         )
         config = config.reset(["tokenizer_path", "lora_restore_path", "eval_interval", "keep_best_checkpoints"])
+        config = config.reset(KEYS_THAT_NEED_EVALUATION)
         config = config.updated(dataset_type="synthetic", steps=1000, **settings)
         with tempfile.TemporaryDirectory() as folder:
             return build_job(config, RunFolder(Path(folder, "bench")), training_mesh(config, self.devices))

@@ -1,25 +1,27 @@
 """Reads a base model with a LoRA adapter, either merged into the weights or kept beside them."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from maxdeck.engine.checkpoints.reader import CombinedReader, Reader, Shape, Slices, TensorInfo, bounded
+from maxdeck.engine.checkpoints.reader import CombinedReader, Reader, Shape, Slices, TensorInfo, blocks, bounded
 from maxdeck.engine.checkpoints.resized_embeddings import rows_within
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.digests import weights_digest
 from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.layers.head import CHANGES
-from maxdeck.engine.layers.lora import BASE_A, BASE_B, A, B
+from maxdeck.engine.layers.lora import BASE_A, BASE_B, BASE_GAINS, MAGNITUDE_CHANGES, A, B
 from maxdeck.engine.layers.mtp import MTP_PREFIX
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.plan.manifest import TOWERS
 from maxdeck.engine.storage.digests import are_known_to_differ, digest_of
 
 _SAMPLED_TENSORS = 8
+MAGNITUDES = ".lora.magnitudes"  # PEFT stores these, in place of their changes. NaN marks an output that has none.
 
 
 def fingerprint(weights: Reader) -> int:
@@ -58,11 +60,21 @@ def factor_names(weight: str) -> tuple[str, str]:
     return module + A, module + B
 
 
+def output_norms(read: Callable[[Slices], np.ndarray], shape: Shape, input_axes: int) -> np.ndarray:
+    """Returns the norm of each output's weights in a kernel, which it reads block by block."""
+    squares = np.zeros(shape[input_axes:], np.float64)
+    for region in (bounded(block, shape) for block in blocks(shape)):
+        squares[region[input_axes:]] += np.square(read(region), dtype=np.float64).sum(tuple(range(input_axes)))
+    return np.sqrt(squares).astype(np.float32)
+
+
 class AdaptedReader:
     """Reads the merged weights, in float32 where they are computed.
 
     `own` has the factors, the changes to the rows of `token_ids`, and any tensors that replace the base's. Without a
     base, that is all of them. If the base has an adapter itself, `inner` is its reader.
+
+    A merged weight is `(read_unmerged + a @ b) * gains`, where only DoRA has gains.
     """
 
     def __init__(
@@ -79,7 +91,8 @@ class AdaptedReader:
         self._token_ids = token_ids
         self._inner = inner
         self._unadapted = CombinedReader(self.base, own)
-        self._tensors = {n: x for n, x in self._unadapted.list().items() if not n.endswith((A, B, CHANGES))}
+        self._tensors = {n: x for n, x in self._unadapted.list().items() if not n.endswith((A, B, CHANGES, MAGNITUDES))}
+        self._own_gains = cache(self._computed_gains)
 
     def _inner_for(self, name: str) -> "AdaptedReader | None":
         """Returns the inner adapter, unless this one replaces the weight that it changed."""
@@ -95,7 +108,7 @@ class AdaptedReader:
 
     def changes(self, name: str) -> bool:
         """Returns whether this adapter or an inner one replaces the tensor or has factors for it."""
-        return self.replaces(name) or self.rank(name) > 0
+        return self.replaces(name) or self.rank(name) > 0 or self.has_gains(name)
 
     def token_ids(self, table: str) -> list[int]:
         """Returns the ids of the rows that this adapter or an inner one changes."""
@@ -109,12 +122,38 @@ class AdaptedReader:
         inner = self._inner_for(name)
         return (a.shape[-1] if a else 0) + (inner.rank(name) if inner else 0)
 
+    def has_gains(self, name: str) -> bool:
+        """Returns whether this adapter or an inner one has DoRA's magnitudes for a weight."""
+        inner = self._inner_for(name)
+        return self._magnitudes_name(name) is not None or bool(inner and inner.has_gains(name))
+
+    def gains(self, name: str) -> np.ndarray:
+        """Returns the factor on each of a weight's outputs, inner adapters included. It reads all of the weight."""
+        inner = self._inner_for(name)
+        return self._own_gains(name) * (inner.gains(name) if inner else np.float32(1))
+
+    def _magnitudes_name(self, name: str) -> str | None:
+        names = (name.removesuffix(".kernel") + suffix for suffix in (MAGNITUDES, MAGNITUDE_CHANGES))
+        return next((each for each in names if each in self.own.list()), None)
+
+    def _computed_gains(self, name: str) -> np.ndarray:
+        if (stored := self._magnitudes_name(name)) is None:
+            return np.ones((), np.float32)
+        magnitudes = self.own.read(stored)
+        shape = self._tensors[name].shape
+        input_axes = len(shape) - magnitudes.ndim
+        if stored.endswith(MAGNITUDE_CHANGES):
+            magnitudes = magnitudes + output_norms(partial(self._unadapted.read, name), shape, input_axes)
+        norms = output_norms(partial(self._read_without_gains, name), shape, input_axes)
+        return np.divide(magnitudes, norms, out=np.ones_like(norms), where=(norms > 0) & ~np.isnan(magnitudes))
+
     def factors(self, name: str, scale: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
         """Returns `a` and `b` such that `scale * a @ b` is the whole update to a weight whose rank is not 0."""
         inner = self._inner_for(name)
         found = [inner.factors(name, scale)] if inner and inner.rank(name) else []
         if factor_names(name)[0] in self.own.list():
             a, b = map(self.own.read, factor_names(name))
+            b = b / inner.gains(name) if inner and inner.has_gains(name) else b
             found.append((a, b * np.float32(self.scale / scale)))
         lefts, rights = zip(*found, strict=True)
         expert_axes = lefts[0].ndim + rights[0].ndim - 2 - len(self._tensors[name].shape)
@@ -126,7 +165,14 @@ class AdaptedReader:
         return inner.read_unmerged(name, slices) if inner else self._unadapted.read(name, slices)
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        """Reads a slice of a weight, with the changed rows and the low-rank update added."""
+        """Reads a slice of a weight, with the changed rows and the low-rank update added, and times any gains."""
+        block = self._read_without_gains(name, slices)
+        if self._magnitudes_name(name) is None:
+            return block
+        gains = self._own_gains(name)
+        return block * gains[bounded(slices, self._tensors[name].shape)[-gains.ndim :]]
+
+    def _read_without_gains(self, name: str, slices: Slices) -> np.ndarray:
         region = bounded(slices, self._tensors[name].shape)
         name_a, name_b = factor_names(name)
         block = self._unadapted.read(name, region)
@@ -168,8 +214,8 @@ class UnmergedReader:
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
         """Reads a slice of a padded factor, or of a weight without the update that its factors hold."""
-        is_factor = name.endswith((BASE_A, BASE_B))
-        module = name.removesuffix(BASE_A).removesuffix(BASE_B) if is_factor else name.removesuffix(".kernel")
+        is_factor = name.endswith((BASE_A, BASE_B, BASE_GAINS))
+        module = name.rsplit(".", 2)[0] if is_factor else name.removesuffix(".kernel")
         factor_a = self._tensors.get(module + BASE_A)
         kernel = f"{module}.kernel"
         adapted = (
@@ -179,6 +225,8 @@ class UnmergedReader:
         )
         if not is_factor:
             return adapted.read_unmerged(name, slices) if adapted else self._merged.read(name, slices)
+        if name.endswith(BASE_GAINS):
+            return np.full(self._tensors[name].shape, adapted.gains(kernel) if adapted else 1, np.float32)[slices]
         padded = np.zeros(self._tensors[name].shape, np.float32)
         if adapted:
             factor = adapted.factors(kernel)[name.endswith(BASE_B)]

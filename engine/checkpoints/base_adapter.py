@@ -8,6 +8,7 @@ from flax import nnx
 from maxdeck.engine.checkpoints.opening import open_resized
 from maxdeck.engine.formats.models import StoredModel, is_adapter
 from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.lora import projections
 from maxdeck.engine.layers.state import array_specs, variables
 from maxdeck.engine.models.common.model_spec import ModelSpec
@@ -28,7 +29,9 @@ def keep_adapter_unmerged(
     with suppressed():  # Loading opens it again.
         adapted = open_resized(stored, model_spec, specs, grows=True).adapted
     assert adapted is not None
-    add_base_adapters(model, lambda kernel: 0 if trained and is_trained(trained, kernel) else adapted.rank(kernel))
+    add_base_adapters(
+        model, lambda kernel: 0 if trained and is_trained(trained, kernel) else adapted.rank(kernel), adapted.has_gains
+    )
     changed = (name for name, spec in specs.items() if any(map(adapted.changes, spec.canonical_names)))
     store_in_float32(model, changed)
 
@@ -44,15 +47,18 @@ def store_in_float32(model: nnx.Module, names: Iterable[str]) -> None:
             variable.set_value(variable.get_value().update(dtype="float32"))
 
 
-def add_base_adapters(model: nnx.Module, rank_of: Callable[[str], int]) -> None:
+def add_base_adapters(model: nnx.Module, rank_of: Callable[[str], int], has_gains: Callable[[str], bool]) -> None:
     """Adds factors to each projection for which `rank_of`, given a kernel's canonical name, is not 0.
 
     Layers that share an array get the largest of their ranks.
     """
     specs = array_specs(model)
     for name, module in projections(model).items():
-        if rank := max(map(rank_of, specs[f"{name}.kernel"].canonical_names)):
+        kernels = specs[f"{name}.kernel"].canonical_names
+        if rank := max(map(rank_of, kernels)):
             module.add_base_adapter(rank)
+        if isinstance(module, Linear) and module.base_lora is not None and any(map(has_gains, kernels)):
+            module.add_gains(module.base_lora)
 
 
 def _is_exact(build: Build) -> bool:

@@ -11,13 +11,14 @@ from jax import Array
 
 from maxdeck.engine.checkpoints.adapters import UnmergedReader
 from maxdeck.engine.checkpoints.cpu_layout import as_transposed, read_for_cpu
-from maxdeck.engine.checkpoints.opening import open_resized
+from maxdeck.engine.checkpoints.opening import lacks_score, open_resized
 from maxdeck.engine.checkpoints.reader import Reader, as_contiguous, bounded, extent, in_reading_order
 from maxdeck.engine.checkpoints.restore import Finish, Specs, restore_groups, stored_among, unchanged
 from maxdeck.engine.checkpoints.shared_loading import read_shared
 from maxdeck.engine.formats.models import StoredModel, is_adapter
 from maxdeck.engine.formats.native import WEIGHTS, MaxdeckModel, from_newest_intact
 from maxdeck.engine.layers.lora import BASE_ADAPTER
+from maxdeck.engine.layers.mtp import MTP_PREFIX
 from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes, initial_arrays
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.notices import notice
@@ -86,7 +87,8 @@ def load_weights(
         finish = partial(_transposed_if_among, {specs[name].canonical_names for name in transposed})
     wanted = {name: spec for name, spec in specs.items() if only is None or name in only}
     factors = canonical_shapes({name: spec for name, spec in specs.items() if spec.role == BASE_ADAPTER})
-    if isinstance(model, MaxdeckModel) and not is_adapter(model) and not grows and not factors:
+    is_as_stored = not (is_adapter(model) or grows or factors or lacks_score(model, model_spec))
+    if isinstance(model, MaxdeckModel) and is_as_stored:
         restore = partial(restore_groups, groups={WEIGHTS: specs}, finish=finish, only=wanted)
         arrays = from_newest_intact(model.checkpoints, restore)[WEIGHTS]
     else:
@@ -100,6 +102,7 @@ def load_weights(
             arrays = read_for_cpu(reader, stored, transposed)
         else:
             arrays = read_arrays(reader, wanted, finish)
-    if new := {name: spec for name, spec in wanted.items() if name not in arrays}:
+    new = {name: spec for name, spec in wanted.items() if name not in arrays}
+    if any(name.startswith(MTP_PREFIX) for name in new):
         notice(f"{model.name} has no layers for mtp_num_layers that can be read, so those start from random weights.")
     return arrays | {name: finish(x, new[name]) for name, x in initial_arrays(new, seed).items()}

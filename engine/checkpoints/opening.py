@@ -14,13 +14,14 @@ from maxdeck.engine.checkpoints.peft import PeftAdapter
 from maxdeck.engine.checkpoints.reader import LockedReader, Reader, Shape
 from maxdeck.engine.checkpoints.resized_embeddings import ResizedEmbeddingsReader
 from maxdeck.engine.checkpoints.translated import FileOrder, ImportedReader
-from maxdeck.engine.config.architecture import read_shape_keys, text_shape
+from maxdeck.engine.config.architecture import is_reward_model, read_shape_keys, text_shape
 from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.huggingface import HuggingFaceModel, pipeline_component
 from maxdeck.engine.formats.maxtext import MaxTextModel
 from maxdeck.engine.formats.models import StoredModel, base_of
 from maxdeck.engine.formats.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_intact
 from maxdeck.engine.formats.pipelines import is_video
+from maxdeck.engine.layers.decoder import SCORE
 from maxdeck.engine.layers.head import TOKEN_TABLES
 from maxdeck.engine.layers.lora import BASE_ADAPTER
 from maxdeck.engine.layers.mtp import MTP_PREFIX
@@ -75,6 +76,8 @@ def open_stored(
 ) -> OpenedModel:
     """Opens a stored model of any format. It checks names and shapes, and reads no weights."""
     specs = {name: spec for name, spec in specs.items() if spec.role != BASE_ADAPTER}
+    if lacks_score(model, model_spec):
+        return _open_without_head(model, specs, model_spec, memory)
     if isinstance(model, HuggingFaceModel) and model.base:
         return _open_peft(model, model.base, model_spec, specs)
     chunks = ChunkReader(memory)
@@ -127,6 +130,25 @@ def open_stored(
     return from_newest_intact(model.checkpoints, opened)
 
 
+def lacks_score(model: StoredModel, model_spec: ModelSpec) -> bool:
+    """Returns whether a language model is to be opened as the start of a reward model."""
+    return model_spec.shape.has_score and not is_reward_model(model.architecture())
+
+
+def _open_without_head(
+    model: StoredModel, specs: Mapping[str, ArraySpec], reward_spec: ModelSpec, memory: int
+) -> OpenedModel:
+    """Opens a language model for a reward model, which takes all of its weights but the output projection."""
+    embedding, head = TOKEN_TABLES
+    is_tied = reward_spec.family.read(HfConfig(text_shape(model.architecture()) or reward_spec.config)).tied
+    own_specs = {name: spec for name, spec in specs.items() if name != SCORE}
+    if not is_tied:
+        own_specs[head] = replace(specs[embedding], canonical_names=(head,))
+    own_spec = replace(reward_spec, shape=replace(reward_spec.shape, has_score=False, tied=is_tied))
+    opened = open_stored(model, own_spec, own_specs, memory=memory)
+    return replace(opened, weights=RenamedReader(opened.weights, {n: n for n in opened.weights.list() if n != head}))
+
+
 def _open_base(
     run: MaxdeckModel, record: Mapping[str, Any], model_spec: ModelSpec, specs: Mapping[str, ArraySpec], memory: int
 ) -> OpenedModel | None:
@@ -163,7 +185,7 @@ def _open_peft(
     weights = ResizedEmbeddingsReader(
         weights, {name: model_spec.shape.vocabulary for name in TOKEN_TABLES if name in specs}
     )
-    in_base = {name: spec for name, spec in by_canonical_name(specs).items() if name in weights.list()}
+    in_base = {name: spec for name, spec in by_canonical_name(specs).items() if name in weights.list() or name == SCORE}
     adapted = PeftAdapter(adapter, model_spec, in_base).applied_to(weights, opened.adapted)
     return replace(opened, weights=adapted, adapted=adapted)
 

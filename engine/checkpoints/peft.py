@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.adapters import AdaptedReader, factor_names
+from maxdeck.engine.checkpoints.adapters import MAGNITUDES, AdaptedReader, factor_names
 from maxdeck.engine.checkpoints.huggingface import RenamedReader, text_model_name
 from maxdeck.engine.checkpoints.peft_layout import (
     PREFIX,
@@ -34,6 +34,7 @@ from maxdeck.engine.weight_maps.link import ConcatenatedLink, Link
 from maxdeck.engine.weight_maps.table import Table
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(?:\.weight)?")
+_MAGNITUDE = re.compile(r"(.+)\.lora_magnitude_vector(?:\.weight)?")
 _WRAPPER = re.compile(r"\.(base_layer|modules_to_save|original_module|token_adapter)(?=\.|$)")
 _IN_TOWER = re.compile(r"(model\.)?(embed_)?(vision|visual|audio|multi_modal)")
 _HEAD = "lm_head.weight"
@@ -57,6 +58,7 @@ class PeftAdapter:
         self._links = self._links_by_name()
         self._unmatched = {key for key in self._stored.list() if not self._repeats_embedding(key)}
         self.factors = self._read_factors()
+        self.magnitudes = self._read_magnitudes() if self._settings.get("use_dora") else {}
         self.token_rows = self._find_token_rows()
         self.replaced = self._find_replaced()
         unexpected = sorted(key for key in self._unmatched if not self._is_unused(key))
@@ -75,7 +77,7 @@ class PeftAdapter:
             before = np.concatenate([source.read(table, (slice(n, n + 1),)) for n in ids])
             changes[table + CHANGES] = self._stored.read(key).astype(np.float32) - before.astype(np.float32)
             token_ids[table] = ids
-        own = CombinedReader(self.replaced, InMemoryReader(self.factors | changes))
+        own = CombinedReader(self.replaced, InMemoryReader(self.factors | self.magnitudes | changes))
         return AdaptedReader(base, own, 1.0, token_ids, inner)
 
     def _plain(self, name: str) -> str:
@@ -125,6 +127,28 @@ class PeftAdapter:
                 experts = [len(a)] if spec.is_by_expert else []
                 shaped = a.reshape(*experts, *inputs, rank), b.reshape(*experts, rank, *outputs)
                 arrays.update(zip(factor_names(name), shaped, strict=True))
+        return arrays
+
+    def _read_magnitudes(self) -> dict[str, np.ndarray]:
+        """Returns DoRA's magnitudes in maxdeck's names and shapes. Only those of projections are read."""
+        arrays: dict[str, np.ndarray] = {}
+        for match in filter(None, map(_MAGNITUDE.fullmatch, sorted(self._unmatched))):
+            link = self._links.get(self._plain(f"{match[1]}.weight"))
+            if link is None or len(link.their_shape) != 2:
+                continue
+            theirs = self._stored.read(match[0])
+            found = pieces(link, self._specs)
+            is_projection = link.ours[0].endswith(".kernel") and not self._specs[link.ours[0]].is_by_expert
+            if not is_projection or theirs.shape != (sum(len(piece.places) for piece in found),):
+                continue
+            for piece in found:
+                spec = self._specs[piece.weight]
+                blank = np.full(spec.layer_shape[spec.input_axes :], np.nan, np.float32)
+                ours = arrays.setdefault(piece.weight.removesuffix(".kernel") + MAGNITUDES, blank)
+                ours.flat[piece.outputs] = theirs[piece.places]
+            self._unmatched.remove(match[0])
+        if not arrays:
+            raise InputError(f"The adapter {self._origin} has use_dora, and no magnitudes that fit. Save it again.")
         return arrays
 
     def _update(

@@ -15,6 +15,7 @@ from maxdeck.engine.config.video import video_presets
 from maxdeck.engine.errors import InputError, did_you_mean
 from maxdeck.engine.formats.huggingface import HuggingFaceModel
 from maxdeck.engine.formats.models import StoredModel
+from maxdeck.engine.formats.peft import CLASSIFIER, with_score_head
 from maxdeck.engine.storage.files import read_json
 
 Architecture = dict[str, Any]
@@ -246,6 +247,17 @@ def with_dotted_key(architecture: Architecture, dotted: str, value: Any) -> Arch
     return architecture | {
         name: with_dotted_key(inner if isinstance(inner, dict) else {}, rest, value) if rest else value
     }
+
+
+def is_reward_model(architecture: Mapping[str, Any]) -> bool:
+    """Returns whether the model has a score head, as transformers' classes for sequence classification do."""
+    return any(str(name).endswith(CLASSIFIER) for name in architecture.get("architectures") or ())
+
+
+def as_reward_model(architecture: Architecture) -> Architecture:
+    """Returns the architecture with a score head in place of its output projection."""
+    file = preset_file_of(architecture)
+    return with_score_head(architecture, file.transformers_class if file else "")
 
 
 def context_length(architecture: Architecture) -> int | None:

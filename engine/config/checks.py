@@ -45,7 +45,8 @@ def training_problems(config: Config) -> Iterator[str]:
         yield f"max_target_length={data.max_target_length} exceeds the model's {positions} learned positions. Lower it."
     if batch.global_batch_size and batch.gradient_accumulation_steps > batch.global_batch_size:
         yield f"gradient_accumulation_steps exceeds global_batch_size={batch.global_batch_size}. Lower it."
-    if optimizer.lr_schedule_type == "wsd" and optimizer.warmup_steps_fraction + optimizer.wsd_decay_steps_fraction > 1:
+    warmup_share = optimizer.warmup_steps_fraction if optimizer.warmup_steps is None else 0
+    if optimizer.lr_schedule_type == "wsd" and warmup_share + optimizer.wsd_decay_steps_fraction > 1:
         yield "warmup_steps_fraction and wsd_decay_steps_fraction add up to more than the whole schedule. Lower one."
     if config.recovery.most_skipped >= config.recovery.skip_step_interval:
         yield "max_skipped_steps counts among the last skip_step_interval steps, so it must be less. Lower it."
@@ -61,6 +62,12 @@ def training_problems(config: Config) -> Iterator[str]:
         yield "num_communication_overlapping_steps must be less than diloco_sync_period. Lower it."
     if config.model.load_parameters_path and config.checkpoint.load_full_state_path:
         yield "Set load_parameters_path (weights only) or load_full_state_path (optimizer too), not both."
+    if config.checkpoint.load_best_checkpoint and not config.checkpoint.enable_checkpointing:
+        yield "load_best_checkpoint needs enable_checkpointing=true. Set that, or remove it."
+    if config.run.objective_path and not config.kind.takes_custom_objective:
+        yield f"{config.kind.title} takes no objective of your own. Remove objective_path."
+    if config.run.eval_prompts and not config.kind.generates_text:
+        yield "eval_prompts is for a model that generates text. Remove it."
     if bool(config.checkpoint.local_checkpoint_directory) != bool(config.checkpoint.local_checkpoint_period):
         yield "local_checkpoint_directory and local_checkpoint_period go together. Set both, or neither."
     elif config.checkpoint.local_checkpoint_period and not config.checkpoint.enable_checkpointing:
@@ -82,20 +89,22 @@ def _order_problems(config: Config) -> Iterator[str]:
 def _kind_problems(config: Config) -> Iterator[str]:
     chosen = config.kind
     for kind in config.all_kinds:
-        if not kind.is_selected:
-            yield from kind.problems_if_unselected()
-        elif not isinstance(chosen, type(kind)):
+        if isinstance(chosen, type(kind)):
+            continue
+        if kind.is_selected:
             yield f"{chosen.switch} does not go with {kind.switch}. Remove one, or make two runs of them."
+        else:
+            yield from kind.problems_if_unselected()
     yield from chosen.problems()
 
 
 def _media_problems(config: Config) -> Iterator[str]:
     kind = config.kind
-    if config.model.has_towers and not (kind.is_next_token or kind.generates_batches):
+    if config.model.has_towers and not (kind.is_next_token or kind.trains_on_media):
         yield f"{kind.title} is not supported for a model with towers. use_multimodal=false trains its text half."
     given = config.data.changed_keys(Tag.MEDIA) + config.optimizer.changed_keys(Tag.MEDIA)
     if given and config.model.architecture and not kind.trains_on_media:
-        yield f"{given[0]} is for `maxdeck sft` or `rl` with use_multimodal=true. Run that, or remove it."
+        yield f"{given[0]} is for `maxdeck sft`, `dpo` or `rl` with use_multimodal=true. Run that, or remove it."
 
 
 def _pattern_problems(name: str, patterns: Iterable[str]) -> Iterator[str]:

@@ -158,7 +158,7 @@ class DataConfig(Section):
         False, "Leave the replies' reasoning out, and learn only their answers.", Tag.RESULT, Tag.NOT_IN_RUN_NAME
     )
     train_image_column: str = key(
-        "image", "In SFT, a field that holds a row's images, beside image and images.", Tag.DATA_ORDER, Tag.MEDIA
+        "image", "A field that holds a row's images, beside image and images.", Tag.DATA_ORDER, Tag.MEDIA
     )
     eval_image_column: str = key("image", "train_image_column for eval_dataset_path, if it differs.", Tag.MEDIA)
     image_placeholder: Placeholder = key("<|image|>", "Marks where an image goes in a text.", Tag.DATA_ORDER, Tag.MEDIA)
@@ -287,7 +287,14 @@ class BatchConfig(Section):
     global_batch_size: Count | None = key(
         None, "Rows in one update. It overrides per_device_batch_size. Auto: that size x devices x accumulation steps."
     )
-    gradient_accumulation_steps: Count = key(1, "Microbatches in one update. If it is not given, RL chooses.")
+    gradient_accumulation_steps: Count = key(
+        1, "Microbatches in one update. If it is not given, RL and the jobs that pack_examples is for choose."
+    )
+    pack_examples: bool = key(
+        True,
+        "In DPO, KTO and reward modelling, pack a batch into its first microbatches, with a pair's prompt stored once.",
+        Tag.IN_STEP,
+    )
     enable_rampup_batch_size: bool = key(False, "Start with a smaller batch, and let it grow in equal stages.")
     per_device_batch_size_start: Positive = key(
         4.0, "The ramp-up's first batch size, for each device and microbatch.", Tag.RAMP

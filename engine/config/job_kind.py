@@ -9,6 +9,7 @@ Loading a config imports every kind's file, and must not import JAX. So a kind i
 from __future__ import annotations
 
 import importlib
+import math
 import pkgutil
 import shlex
 from abc import ABC, abstractmethod
@@ -65,11 +66,13 @@ class JobKind(ABC):
 
     evaluation_metric = "loss"  # The evaluation metric by which a sweep ranks its runs.
     has_language_model = True  # Whether `generate`, `score`, `serve` and the data commands can take its model.
+    generates_text = True  # Whether the model that it trains predicts tokens, as eval_prompts requires.
     is_next_token = True  # Whether the loss is on the data's own tokens alone, as new_tokens and z-loss require.
     takes_custom_objective = True  # Whether `maxdeck.train(objective=...)` may replace its loss.
     packs_documents = True  # Whether the loader may put several documents in a row.
     example_shape: tuple[int, ...] = ()  # A batch is [rows, *example_shape, length].
     generates_batches = False  # Whether its source samples batches from the model, and only reads prompts from files.
+    learns_from_rewards = False  # Whether its loss needs rewards for the completions that it samples.
     tracks_data_changes = True  # Whether its source itself reports data that has changed since the checkpoint.
     planning_note = ""  # A notice for the planner, if its estimates leave out a part of this job.
 
@@ -118,6 +121,10 @@ class JobKind(ABC):
     def check_inputs(self) -> None:  # noqa: B027 (most kinds have nothing to check)
         """Raises an InputError, before JAX starts, if a model that a new run needs is missing."""
 
+    def adapt_architecture(self, architecture: dict[str, Any]) -> dict[str, Any]:
+        """Returns the architecture to train, given that of the model which the keys name."""
+        return architecture
+
     def tokenizer_fallback(self) -> str:
         """Returns the name of a model that gives the tokenizer and stop ids if the trained model has none."""
         return ""
@@ -157,8 +164,18 @@ class JobKind(ABC):
         """Returns the global batch size if none is given. `rows` is what the per-device size comes to."""
         return rows
 
+    @property
+    def trained_sequences(self) -> int:
+        """Returns the most sequences of one example that a step differentiates."""
+        return math.prod(self.example_shape)
+
+    @property
+    def fills_microbatches(self) -> bool:
+        """Returns whether it packs a batch into its first microbatches, so that the step can skip the empty ones."""
+        return False
+
     def default_microbatches(self, devices: int, platform: str) -> int:
-        """Returns gradient_accumulation_steps for generated batches, if neither it nor a per-device size is given."""
+        """Returns gradient_accumulation_steps, if that is not given."""
         return 1
 
     def batch_shape(self, can_share_prefixes: bool) -> BatchShape:
@@ -188,6 +205,10 @@ class JobKind(ABC):
     def second_model(self) -> Config | None:
         """Returns the config of another frozen model, such as a teacher, that runs in every step."""
         return None
+
+    def other_models(self, trainer: Trainer) -> Sequence[Decoder]:
+        """Returns the models, without values, that read the step's batch besides the one that is trained."""
+        return ()
 
     def sampler_bytes(self, manifest: Manifest, devices: int, platform: str, memory_bytes: float) -> float:
         """Returns the memory on each device that generating batches takes, outside the training step."""
@@ -240,6 +261,10 @@ class JobKind(ABC):
     @abstractmethod
     def find_frozen(self, job: Job) -> Frozen | None:
         """Finds the stored weights of the reference, the teacher or the like, without loading them."""
+
+    @abstractmethod
+    def batch_packer(self, trainer: Trainer) -> Callable[[Any], Any] | None:
+        """Returns a function that lays out the loader's batches as the objective takes them, if they need that."""
 
     @abstractmethod
     def dummy_batch(self, trainer: Trainer, rows: Batch) -> Any:

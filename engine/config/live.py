@@ -18,6 +18,7 @@ SCHEDULE_KEYS = (
     "lr_schedule_type",
     "learning_rate_schedule_steps",
     "warmup_steps_fraction",
+    "warmup_steps",
     "learning_rate_final_fraction",
     "wsd_decay_steps_fraction",
     "wsd_decay_style",

@@ -11,6 +11,7 @@ from maxdeck.engine.config import architecture as shape
 from maxdeck.engine.config import checks, family_keys, maxtext, maxtext_architecture
 from maxdeck.engine.config.block_diffusion import BLOCK_DIFFUSION, BLOCK_KEYS, read_blocks
 from maxdeck.engine.config.data import DATA_KEYS
+from maxdeck.engine.config.lora import lora_learning_rate
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config, ModelConfig
 from maxdeck.engine.config.sources import find_config, read_config, split_arguments
 from maxdeck.engine.config.upgrades import implicit_settings
@@ -26,6 +27,7 @@ from maxdeck.engine.storage.buckets import any_path
 
 Settings = dict[str, Any]
 Check = Callable[[Config], Iterable[str]]
+DEFAULT_RATE = "default_learning_rate"  # The templates give their rate so, to tell it from the user's own.
 _MODEL_KEYS = {"model_name", "load_parameters_path", "load_full_state_path", "architecture", "model_file"}
 _FREE_TEXT = ("run_name", "prompt", "system_prompt")  # Where "none" is a word like any other.
 _ZERO_IS_UNSET = ("lora_rank", "lora_alpha")
@@ -69,6 +71,10 @@ def merge_settings(from_file: Mapping[str, Any], overrides: Mapping[str, Any], c
     if "per_device_batch_size" in overrides:
         from_file.pop("global_batch_size", None)  # Two keys for one size: the later wins.
     settings = _with_teacher_gathered(from_file | overrides | data)
+    has_own_rate = str(settings.get("learning_rate", "")).strip().lower() not in (*NOTHING, "auto")
+    default_rate = settings.pop(DEFAULT_RATE, "")
+    if not has_own_rate:
+        settings["learning_rate"] = default_rate
     config, problems = validate({name: value for name, value in settings.items() if name in FIELDS})
     config = config.reset(name for kind in config.all_kinds for name in kind.keys_to_reset())
     dotted = {name: value for name, value in settings.items() if name.startswith("architecture.")}
@@ -76,6 +82,8 @@ def merge_settings(from_file: Mapping[str, Any], overrides: Mapping[str, Any], c
     unknown = [name for name in maxtext_only if name not in maxtext.known_keys()]
     problems += [unknown_key(name) for name in unknown]
     try:
+        if config.lora.enable_lora and not has_own_rate:
+            config = _with_lora_rate(config)
         if str(settings.get("load_parameters_path", "")).strip().lower() != "none":
             config = _with_named_weights(config, overridden)
         config = _with_shape(config, overridden, dotted, maxtext_only, may_download=not problems)
@@ -175,6 +183,15 @@ def validate(settings: Settings) -> tuple[Config, list[str]]:
     return Config.from_sections(sections), list(problems.values())
 
 
+def _with_lora_rate(config: Config) -> Config:
+    """Raises the default learning rate for LoRA, unless the run to resume was trained with that default."""
+    default = config.optimizer.learning_rate
+    resumed = named_run_model(config)
+    if resumed and resumed.record()["config"]["learning_rate"] == default:
+        return config
+    return config.updated(learning_rate=lora_learning_rate(default))
+
+
 def _with_named_weights(config: Config, overridden: set[str]) -> Config:
     """Starts post-training from the weights of the model that model_name names, if no other key gives weights."""
     model = config.model
@@ -238,7 +255,7 @@ def _with_shape(
         maxtext_only = {name: value for name, value in maxtext_only.items() if name in overridden}
     else:
         base = shape.default_shape(model.decoder_block)
-    architecture = _edited(base, model, source, keys, maxtext_only, dotted)
+    architecture = config.kind.adapt_architecture(_edited(base, model, source, keys, maxtext_only, dotted))
     if from_maxtext:
         architecture, normalizes = maxtext_architecture.as_maxtext_ran_it(from_maxtext, architecture, model, overridden)
         config = config.updated(normalize_embedding_logits=normalizes)

@@ -1,5 +1,6 @@
 """Declares the keys of the optimizer and its learning-rate schedule."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
@@ -20,7 +21,7 @@ from maxdeck.engine.config.fields import (
 )
 from maxdeck.engine.notices import notice
 
-Role = Literal["matrix", "embedding", "router", "convolution", "norm", "bias", "adapter"]
+Role = Literal["matrix", "embedding", "router", "convolution", "norm", "bias", "adapter", "score"]
 
 
 class OptimizerConfig(Section):
@@ -33,20 +34,28 @@ class OptimizerConfig(Section):
         (), "Train only the weights whose name matches one of these regular expressions.", Tag.OPTIMIZER_STATE
     )
     freeze_vision_encoder_params: bool = key(
-        True, "In SFT, freeze the vision tower, except for its projector.", Tag.OPTIMIZER_STATE, Tag.MEDIA
+        True, "With media, freeze the vision tower, except for its projector.", Tag.OPTIMIZER_STATE, Tag.MEDIA
     )
     freeze_audio_encoder_params: bool = key(
-        True, "In SFT, freeze the audio tower, except for its projector.", Tag.OPTIMIZER_STATE, Tag.MEDIA
+        True, "With media, freeze the audio tower, except for its projector.", Tag.OPTIMIZER_STATE, Tag.MEDIA
     )
-    learning_rate: Amount = key(3e-5, "The peak learning rate.")
-    lr_schedule_type: Literal["cosine", "wsd"] = key(
-        "cosine", "The schedule after warm-up: cosine decay, or wsd (warmup-stable-decay)."
+    learning_rate: Amount = key(3e-5, "The peak learning rate. If it is not given, LoRA takes ten times the default.")
+    lr_schedule_type: Literal["cosine", "wsd", "linear", "constant", "inverse_sqrt"] = key(
+        "cosine", "The schedule after warm-up. wsd is warmup-stable-decay."
+    )
+    lr_schedule_convention: Literal["maxtext", "transformers"] | None = key(
+        None,
+        "MaxText's decay ends at the last step, and transformers' one step later. MaxText rounds a share of steps "
+        "down, and transformers up. Auto: maxtext for cosine and wsd, else transformers.",
     )
     learning_rate_schedule_steps: CountOrAll = key(
         -1, "The length of the schedule; -1 means steps. After it, the learning rate is 0."
     )
     warmup_steps_fraction: Fraction = key(0.1, "The share of the schedule that is a linear warm-up from 0.")
-    learning_rate_final_fraction: Fraction = key(0.1, "The last step's rate, as a share of the peak.")
+    warmup_steps: Whole | None = key(None, "The length of the warm-up in steps. Auto: by warmup_steps_fraction.")
+    learning_rate_final_fraction: Fraction = key(
+        0.1, "Where a cosine, linear or wsd schedule ends, as a share of the peak."
+    )
     wsd_decay_steps_fraction: Fraction = key(0.1, "The share of a wsd schedule that decays.")
     wsd_decay_style: Literal["linear", "cosine"] = key("linear", "The shape of a wsd schedule's decay.")
     cooldown_steps: Whole = key(
@@ -100,10 +109,22 @@ class OptimizerConfig(Section):
     def report_idle_steps(self, steps: int) -> None:
         """Gives a notice if a run of `steps` would outlast its schedule."""
         scheduled = self.learning_rate_schedule_steps
+        length, warmup = self.schedule_steps(steps)
+        if self.warmup_steps and warmup >= length:
+            notice(f"warmup_steps={warmup} covers all {length} steps, so the learning rate never reaches its peak.")
         if 0 < scheduled < steps - self.cooldown_steps:
             notice(f"The learning rate is 0 from step {scheduled} on. Raise learning_rate_schedule_steps.")
 
     def schedule_steps(self, steps: int) -> tuple[int, int]:
         """Returns the length of the schedule and of its warm-up, in a run of `steps`."""
         length = self.learning_rate_schedule_steps if self.learning_rate_schedule_steps > 0 else steps
-        return length, int(length * self.warmup_steps_fraction)
+        if self.warmup_steps is not None:
+            return length, self.warmup_steps
+        return length, (math.ceil if self.follows_transformers else int)(length * self.warmup_steps_fraction)
+
+    @property
+    def follows_transformers(self) -> bool:
+        """Returns whether the schedule counts its steps as transformers does, and not as MaxText does."""
+        if self.lr_schedule_convention:
+            return self.lr_schedule_convention == "transformers"
+        return self.lr_schedule_type not in ("cosine", "wsd")

@@ -34,6 +34,12 @@ from maxdeck.engine.errors import InputError
 SectionT = TypeVar("SectionT", bound=Section)
 
 
+def _one_or_listed(value: Any) -> Any:
+    """Takes a text as one prompt, whatever commas it has, unless it is written as a list."""
+    is_list = not isinstance(value, str) or value.lstrip().startswith(('["', "['", "[]"))
+    return values.listed(value) if is_list else (value,)
+
+
 class RunConfig(Section):
     """Holds the run's name, length, evaluation and seed."""
 
@@ -54,6 +60,22 @@ class RunConfig(Section):
         "Auto: a tenth of the run, at least 50, given eval_dataset_path or load_parameters_path; else off.",
     )
     eval_steps: CountOrAll = key(-1, "Batches in each evaluation; -1 takes all of the evaluation data.")
+    eval_start_step: Whole = key(0, "The updates before the first evaluation, from which eval_interval counts.")
+    eval_per_device_batch_size: Annotated[Amount, Field(lt=2**20)] = key(
+        0.0, "Rows on each device in an evaluation batch. 0 takes the size of a training batch."
+    )
+    eval_prompts: Annotated[tuple[str, ...], BeforeValidator(_one_or_listed)] = key(
+        (), 'A prompt, or a list such as ["Hi", "Why?"], that the model answers at each evaluation.'
+    )
+    eval_sample_tokens: Count = key(128, "The most tokens in an answer to one of eval_prompts.")
+    target_eval_loss: Amount = key(0.0, "Finish once the evaluation loss is at most this. 0 sets no target.")
+    early_stopping_patience: Whole = key(
+        0, "Finish after this many evaluations in a row without a new lowest loss. 0 turns it off."
+    )
+    early_stopping_threshold: Amount = key(0.0, "For early stopping, the loss must fall by more than this.")
+    objective_path: str = key(
+        "", "A Python file whose OBJECTIVE replaces the job's loss. It is run as code.", Tag.INPUT, Tag.IN_STEP
+    )
     init_weights_seed: Whole = key(0, "Seeds the initial weights and dropout.", Tag.RESULT)
     abort_on_nan_loss: bool = key(True, "Stop, without saving, when the loss or the gradient is NaN.")
     abort_on_inf_loss: bool = key(True, "Stop, without saving, when the loss or the gradient is infinite.")
@@ -85,6 +107,9 @@ class CheckpointConfig(Section):
     keep_best_checkpoints: Whole = key(0, "Never delete this many of the best checkpoints, by best_checkpoint_metric.")
     best_checkpoint_metric: Literal["eval_loss", "loss"] = key(
         "eval_loss", "Rank by the evaluation loss, which is then measured at each save, or by the step's training loss."
+    )
+    load_best_checkpoint: bool = key(
+        False, "Save at each new lowest evaluation loss. As a MODEL, the run then means its best checkpoint."
     )
     checkpoint_retry_seconds: Whole = key(3600, "The job fails when its saves have failed for this long.")
     local_checkpoint_directory: str = key(

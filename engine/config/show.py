@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from maxdeck.engine.config import maxtext
-from maxdeck.engine.config.load import choices
+from maxdeck.engine.config.load import DEFAULT_RATE, choices
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config
 from maxdeck.engine.config.sources import JOB_TEMPLATES, read_config
 from maxdeck.engine.config.upgrades import implicit_settings
@@ -15,6 +15,9 @@ from maxdeck.engine.errors import InputError, did_you_mean
 
 _STRUCTURE = dict.fromkeys(maxtext.GROUPS, "MaxText's group of keys. They work within it, after its name, or alone.")
 _STRUCTURE["base_config"] = "In a file: the file or template that it builds on."
+_STRUCTURE[DEFAULT_RATE] = (
+    "In a template: the learning rate if none is given. LoRA takes ten times as much, up to 3e-4."
+)
 
 
 def defaults() -> dict[str, Any]:
@@ -82,4 +85,6 @@ def explain(name: str) -> dict[str, Any]:
 
 def _in_template(job: str, name: str) -> Any:
     given = read_config(JOB_TEMPLATES / f"{job}.yml")
+    if DEFAULT_RATE in given:
+        given["learning_rate"] = given[DEFAULT_RATE]
     return parse_value(given[name]) if name in given else defaults()[name]

@@ -19,7 +19,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.lora import BASE_A, BASE_ADAPTER
+from maxdeck.engine.layers.lora import BASE_A, BASE_ADAPTER, BASE_GAINS
 from maxdeck.engine.layers.multimodal.towers import Picture, Sound
 from maxdeck.engine.layers.state import array_specs, bind, canonical_shapes
 from maxdeck.engine.models.common.model_spec import ModelSpec
@@ -86,7 +86,7 @@ def _eager_model(model_spec: ModelSpec, weights: Mapping[str, Any]) -> Decoder:
         return 0 if factor is None else factor.shape[-1]
 
     model = model_spec.build(replace(host_build(), scan_layers=False))
-    add_base_adapters(model, rank_of)
+    add_base_adapters(model, rank_of, lambda kernel: kernel.removesuffix(".kernel") + BASE_GAINS in weights)
     return model
 
 
@@ -136,7 +136,7 @@ def _on_use(reader: Reader) -> dict[str, LazyWeight]:
 
 def _unmerged(model_spec: ModelSpec, merged: Reader, adapted: AdaptedReader) -> Reader:
     model = model_spec.build(replace(host_build(), scan_layers=False))
-    add_base_adapters(model, adapted.rank)
+    add_base_adapters(model, adapted.rank, adapted.has_gains)
     factors = {name: spec for name, spec in array_specs(model).items() if spec.role == BASE_ADAPTER}
     return UnmergedReader(merged, adapted, canonical_shapes(factors))
 

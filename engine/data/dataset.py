@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from maxdeck.engine.data.loader.batches import (
     SelectedRows,
     SyntheticBatches,
 )
+from maxdeck.engine.data.loader.example_packing import RepackedBatches
 from maxdeck.engine.data.loader.schedule import ramp
 from maxdeck.engine.data.loader.shards import Shards
 from maxdeck.engine.data.loader.skipping import require_named_documents
@@ -51,6 +52,7 @@ class Dataset:
     extras: Callable[[Batch], Any] | None = None  # Looks up a frozen model's cached outputs for a batch.
     evaluates_with_extras: bool = False  # Whether evaluation batches need `extras` too.
     bos_id: int | None = None
+    packer: Callable[[Any], Any] | None = None  # Lays a batch out anew, once it has its extras.
 
     @property
     def train(self) -> Corpus | None:
@@ -67,8 +69,9 @@ class Dataset:
         return self.annotated(self._plain_batches(part))
 
     def annotated(self, batches: Batches) -> Batches:
-        """Returns the batches with a frozen model's cached outputs attached, if there are any."""
-        return BatchesWithExtras(batches, self.extras) if self.extras else batches
+        """Returns the batches with a frozen model's cached outputs attached, and repacked, where those apply."""
+        batches = BatchesWithExtras(batches, self.extras) if self.extras else batches
+        return RepackedBatches(batches, self.packer) if self.packer else batches
 
     def _plain_batches(self, part: Sequence[int] | None = None) -> Batches:
         config = self.config
@@ -102,7 +105,8 @@ class Dataset:
         if not data_sets:
             synthetic = itertools.islice(self._plain_batches(), max(self.config.run.eval_steps, 1))
             data_sets = [SelectedRows(synthetic, part)]
-        return [self.annotated(batches) for batches in data_sets] if self.evaluates_with_extras else data_sets
+        dataset = self if self.evaluates_with_extras else replace(self, extras=None)
+        return [dataset.annotated(batches) for batches in data_sets]
 
     def every_document(self, *, with_held_out: bool) -> Iterator[Batch]:
         """Yields batches that cover each training document once, unshuffled, and optionally the rest."""

@@ -3,7 +3,7 @@
 import codecs
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -14,7 +14,6 @@ from jax import Array
 
 from maxdeck.engine import notices
 from maxdeck.engine.data.loader.batches import (
-    Batch,
     BatchWithExtras,
     LocatedPiece,
     PackedBatches,
@@ -26,9 +25,8 @@ from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.explain.replay import KeptStep
 from maxdeck.engine.jobs.job import Job
-from maxdeck.engine.layers.base import Context
-from maxdeck.engine.layers.multimodal.towers import Media
 from maxdeck.engine.layers.state import bind
+from maxdeck.engine.objectives.examples import Examples
 from maxdeck.engine.runs.explanation import TokenLoss
 from maxdeck.engine.train.step import Trainer, TrainState
 
@@ -66,11 +64,9 @@ def _token_losses(trainer: Trainer, state: TrainState, batch: Any) -> Array:
     model = bind(trainer.model, state.weights | state.buffers)
 
     def of_microbatch(microbatch: Any) -> Array:
-        examples, extras = rows_and_known(microbatch)
-        rows = Batch(*(x.reshape(-1, x.shape[-1]) for x in examples))
-        media = extras if isinstance(extras, Media) else None
-        hidden = model(model.with_media(Context(rows.tokens, rows.positions, rows.segments), media)).hidden
-        return -model.head.token_logprobs(hidden, rows.targets).reshape(examples.tokens.shape)
+        shape = rows_and_known(microbatch)[0].tokens.shape
+        examples = Examples.of(microbatch, math.prod(shape[1:-1]))
+        return -model.head.token_logprobs(examples.forward(model).hidden, examples.rows.targets).reshape(shape)
 
     parts = jax.tree.map(lambda x: x.reshape(-1, trainer.microbatches, *x.shape[1:]).swapaxes(0, 1), batch)
     return jax.lax.map(of_microbatch, parts).swapaxes(0, 1).reshape(rows_and_known(batch)[0].tokens.shape)
@@ -99,7 +95,10 @@ class KnownBatch:
         self.documents = [*documents.values()]
 
     def on_devices(self, without: Collection[Document] = ()) -> Any:
-        """Returns the batch as skip_documents would give it for these documents."""
+        """Returns the step's batch as skip_documents would give it for these documents."""
+        return self._on_devices(without, self._job.kind.batch_packer(self._job.trainer))
+
+    def _on_devices(self, without: Collection[Document], repack: Callable[[Any], Any] | None) -> Any:
         job = self._job
         gone = {_identity(document.first) for document in without}
         rows = {row: [x.piece for x in own if _identity(x) not in gone] for row, own in self._pieces.items()}
@@ -107,14 +106,17 @@ class KnownBatch:
         batch = BatchWithExtras(batch, job.dataset.extras(batch)) if job.dataset.extras else batch
         microbatches = job.trainer.microbatches
         own_rows, padded = rows_of_this_host(job.config.batch.global_batch_size, job.layout, microbatches)
-        return to_devices(next(iter(SelectedRows([batch], own_rows))), job.layout, microbatches, padded)
+        batch = next(iter(SelectedRows([batch], own_rows)))
+        return to_devices(repack(batch) if repack else batch, job.layout, microbatches, padded)
 
     def rank(self, scorer: Any, state: TrainState) -> None:
         """Scores the documents with these weights, and sorts them by excess loss. One that is not finite is first."""
         if not self.documents or self.documents[0].first.corpus.laid_out:  # Its rows are not for next-token prediction.
             return
+        if not self._job.kind.generates_text:
+            return
         weights = self._rows.weights
-        self._losses = np.where(weights > 0, np.asarray(scorer(state, self.on_devices()))[: len(weights)], 0)
+        self._losses = np.where(weights > 0, np.asarray(scorer(state, self._on_devices((), None)))[: len(weights)], 0)
 
         def sums(x: np.ndarray) -> np.ndarray:  # [documents, sides]. Each side of a pair has its own median.
             return np.array([sum(x[span].sum(-1) for span in each.spans) for each in self.documents]).reshape(count, -1)

@@ -6,7 +6,7 @@ from pathlib import Path
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.huggingface import HuggingFaceModel, is_hub_id
 from maxdeck.engine.formats.maxtext import MaxTextModel, find_maxtext
-from maxdeck.engine.formats.native import ITEMS, RECORD_FILE, MaxdeckModel, saved_steps
+from maxdeck.engine.formats.native import ITEMS, RECORD_FILE, MaxdeckModel, from_best_if_asked, saved_steps
 from maxdeck.engine.storage.buckets import any_path, entries, failures_as_bad_input, in_bucket
 from maxdeck.engine.storage.staging import UNFINISHED
 
@@ -96,7 +96,7 @@ def _model_at(name: str, path: Path) -> StoredModel:
         return MaxdeckModel(name, (path,))
     steps = saved_steps(path / "checkpoints" if inside.get("checkpoints") else path)
     if any(RECORD_FILE in entries(step) for step in steps):
-        return MaxdeckModel(name, tuple(steps))
+        return MaxdeckModel(name, from_best_if_asked(steps))
     if not any(file.endswith(".safetensors") for file in inside):
         found = find_maxtext(name, path, steps)
         if found:

@@ -5,6 +5,7 @@ import json
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -147,6 +148,19 @@ class MaxdeckModel:
     def stop_ids(self) -> list[int]:
         """Returns the token ids that end generation."""
         return self.record()["stop_ids"]
+
+
+def from_best_if_asked(newest_first: Sequence[Path]) -> tuple[Path, ...]:
+    """Returns a run's checkpoints. Under load_best_checkpoint they begin at the one with the lowest evaluation loss."""
+    evaluated = list[tuple[float, int]]()
+    for index, folder in enumerate(newest_first):
+        with suppress(DamagedCheckpointError):  # It is reported when the weights are read.
+            record = read_record(folder)
+            if not evaluated and not record.get("config", {}).get("load_best_checkpoint"):
+                break
+            if (loss := record.get("metrics", {}).get("eval_loss")) is not None:
+                evaluated.append((loss, -index))
+    return tuple(newest_first[-min(evaluated)[1] :] if evaluated else newest_first)
 
 
 def saved_model(run: Path) -> MaxdeckModel | None:

@@ -12,11 +12,12 @@ from maxdeck.engine.storage.buckets import failures_as_bad_input, read_range
 
 ADAPTER_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+CLASSIFIER = "ForSequenceClassification"  # The end of the name of a class that has a score head.
 Settings = Mapping[str, Any]
 
-# The allow-list. Any other field that is set may change the maths, as DoRA's does, and is refused.
+# The allow-list. Any other field that is set may change the maths, and is refused.
 _FIELDS_READ = {
-    *("base_model_name_or_path", "revision", "lora_alpha", "alpha_pattern", "use_rslora"),
+    *("base_model_name_or_path", "revision", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora"),
     *("trainable_token_indices", "modules_to_save", "ensure_weight_tying"),
 }
 _FIELDS_IMPLIED_BY_TENSORS = {
@@ -46,7 +47,7 @@ def require_supported(settings: Settings, origin: str) -> None:
             is_supported = not value or name in _FIELDS_READ | _FIELDS_IMPLIED_BY_TENSORS | _FIELDS_WITHOUT_EFFECT
         if not is_supported:
             raise InputError(
-                f"The adapter {origin} has {name}={value}, and only plain LoRA and rsLoRA are supported. "
+                f"The adapter {origin} has {name}={value}, and only LoRA, rsLoRA and DoRA are supported. "
                 "Merge it with PEFT's merge_and_unload, and give the result."
             )
 
@@ -76,7 +77,15 @@ def adapted_config(config: dict[str, Any], settings: Settings, weights: Path | N
         changes["vocab_size"] = needed
     if _unties(settings, shapes):
         changes["tie_word_embeddings"] = False
+    if settings.get("task_type") == "SEQ_CLS":
+        config = with_score_head(config, str((config.get("architectures") or [""])[0]))
     return config | changes | ({"text_config": text | changes} if isinstance(text, dict) else {})
+
+
+def with_score_head(config: dict[str, Any], model_class: str) -> dict[str, Any]:
+    """Returns the config of a reward model that is made from a model of this class in transformers."""
+    stem = re.sub(f"(ForCausalLM|LMHeadModel|{CLASSIFIER})$", "", model_class)
+    return config | {"architectures": [stem + CLASSIFIER], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
 
 
 def _unties(settings: Settings, shapes: Mapping[str, Any]) -> bool:

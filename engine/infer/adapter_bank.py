@@ -82,7 +82,7 @@ def _require_only_factors(adapter: StoredModel, reader: AdaptedReader, kernels: 
         if name not in reader.base.list() or reader.base is reader.own:
             return True
         if name in kernels and factor_names(name)[0] in reader.own.list():
-            return reader.replaces(name)
+            return reader.replaces(name) or reader.has_gains(name)
         adapted, original = (each.read(name).astype(np.float32) for each in (reader, reader.base))
         return not np.array_equal(adapted, original)
 

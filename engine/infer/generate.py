@@ -34,11 +34,18 @@ def rounded_length(tokens: int, learned_positions: int | None) -> int:
 
 
 class Generator:
-    """Generates tokens for batches of prompts, with a new KV cache for each call."""
+    """Generates tokens for batches of prompts. A call of the same size as the last reuses its compiled programs."""
 
     def __init__(self, model: Decoder, arrays: Arrays) -> None:
         self._model = model
         self._arrays = arrays
+        self._schedulers: dict[tuple[int, int], Scheduler] = {}  # The latest, by its slots and their length.
+
+    def use_weights(self, arrays: Arrays) -> None:
+        """Generates with other weights from now on."""
+        self._arrays = arrays
+        for scheduler in self._schedulers.values():
+            scheduler.use_weights(arrays)
 
     def generate(
         self,
@@ -52,8 +59,12 @@ class Generator:
         longest = max(map(len, prompts), default=0) + max_new_tokens - 1
         check_length(self._model, longest)
         length = rounded_length(longest, self._model.shape.learned_positions)
-        slots = Slots(self._model, self._arrays, min(SLOTS, len(prompts) or 1), slot_length_for(self._model, length))
-        scheduler = (BlockDiffusionScheduler if self._model.shape.blocks else Scheduler)(slots)
+        size = min(SLOTS, len(prompts) or 1), slot_length_for(self._model, length)
+        if size not in self._schedulers:
+            self._schedulers.clear()  # First, so that two KV caches never exist at once.
+            slots = Slots(self._model, self._arrays, *size)
+            self._schedulers[size] = (BlockDiffusionScheduler if self._model.shape.blocks else Scheduler)(slots)
+        scheduler = self._schedulers[size]
         requests = (
             GenerationRequest(ids, max_new_tokens, sampling, stop_ids, (), seed, n) for n, ids in enumerate(prompts)
         )

@@ -21,6 +21,7 @@ from maxdeck.engine.formats.maxtext import MaxTextModel
 from maxdeck.engine.formats.native import MaxdeckModel
 from maxdeck.engine.jobs import resume
 from maxdeck.engine.jobs.changed_inputs import run_inputs
+from maxdeck.engine.jobs.custom_objective import with_named_objective
 from maxdeck.engine.jobs.frozen import find_base
 from maxdeck.engine.jobs.inputs import tokenizer_model
 from maxdeck.engine.jobs.job import FullState, Job
@@ -36,7 +37,7 @@ from maxdeck.engine.plan.trainable import frozen_towers
 from maxdeck.engine.runs.folder import RunFolder
 
 # These files may run one of transformers' own models, such as a reward model.
-_KEYS_OF_USER_CODE = ("reward_functions_path", "environment_path", "dataset_processor_path")
+_KEYS_OF_USER_CODE = ("reward_functions_path", "environment_path", "dataset_processor_path", "objective_path")
 
 
 def training_mesh(config: Config, devices: Sequence[Device]) -> Mesh:
@@ -94,7 +95,7 @@ def build_job(config: Config, run: RunFolder, mesh: Mesh, local: tuple[Path, ...
     if job.base:
         mask = config.optimizer.trainable_parameters_mask
         keep_adapter_unmerged(model, job.base.model, model_spec, trainer.packing, mask)
-    return job
+    return with_named_objective(job)
 
 
 def build_job_on_all_hosts(config: Config, run: RunFolder, mesh: Mesh) -> Job:

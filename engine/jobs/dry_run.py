@@ -16,6 +16,7 @@ from maxdeck.engine.jobs.build import build_job_on_all_hosts, training_mesh
 from maxdeck.engine.jobs.frozen import frozen_structs
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.lora import restored_adapter
+from maxdeck.engine.jobs.samples import EvaluationSamples
 from maxdeck.engine.jobs.steering import steered_command
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.notices import notice
@@ -30,6 +31,7 @@ def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> di
     _check_stored(job)
     _check_rows(job)
     job.kind.check_job(job)
+    EvaluationSamples(job)  # It checks the prompts.
     rows = job.kind.dummy_batch(job.trainer, next(iter(job.dataset.batches())))
     batch = to_devices(rows, job.layout, job.trainer.microbatches)
     job.trainer.lower_train_step(frozen_structs(job.config, job.trainer), batch)

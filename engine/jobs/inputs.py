@@ -73,6 +73,7 @@ def input_specs(config: Config) -> dict[str, InputSpec]:
     return {
         **{key: InputSpec(flat[key], read_weights, "start weights") for key in weight_keys},
         "model_file": InputSpec(config.model.model_file, read_file, "model code"),
+        "objective_path": InputSpec(config.run.objective_path, read_file, "script"),
         **{name: spec for kind in config.all_kinds for name, spec in kind.inputs().items()},
         TOKENIZER: InputSpec(_tokenizer_source(config), _tokenizer, "tokenizer"),
         "chat_template_path": InputSpec(data.chat_template_path, _chat_template, "tokenizer"),

@@ -21,7 +21,10 @@ from maxdeck.engine.storage.files import scratch_folder
 
 EXAMPLES = 12
 # What the rows of one example are called, by the kind's example_shape.
-_SIDES: dict[tuple[int, ...], tuple[str, ...]] = {(2,): ("chosen", "rejected")}
+_SIDES: dict[tuple[int, ...], tuple[str, ...]] = {
+    (2,): ("chosen", "rejected"),
+    (3,): ("desirable", "undesirable", "mismatched"),
+}
 _NOT_ABOUT_DATA = ("learning_rate", "run_name", "enable_lora", "lora_rank")  # These are edited most often.
 _TOKENIZER_KEYS = ("tokenizer_path", "chat_template", "chat_template_path", "new_tokens", "base_output_directory")
 T = TypeVar("T")

@@ -4,10 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from maxdeck.engine.checkpoints.adapters import MAGNITUDES, output_norms
 from maxdeck.engine.checkpoints.loading import read_arrays
 from maxdeck.engine.checkpoints.native import CheckedReader
 from maxdeck.engine.checkpoints.opening import open_weights
@@ -21,9 +23,10 @@ from maxdeck.engine.formats.huggingface import HuggingFaceModel
 from maxdeck.engine.formats.native import WEIGHTS, MaxdeckModel, from_newest_intact
 from maxdeck.engine.jobs.new_tokens import adapted_token_ids, rows_to_adapt
 from maxdeck.engine.layers.base import Build
-from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.decoder import SCORE, Decoder
 from maxdeck.engine.layers.head import CHANGES
-from maxdeck.engine.layers.lora import BASE_ADAPTER, A, B, projections
+from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.lora import BASE_ADAPTER, MAGNITUDE_CHANGES, A, B, projections
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, by_canonical_name, canonical_shapes
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.plan.manifest import TOWERS
@@ -57,8 +60,15 @@ def adapted_model(
         are_chosen = {each.removesuffix(".kernel") in chosen for each in specs[f"{name}.kernel"].canonical_names}
         if len(are_chosen) > 1:
             raise InputError(f"lora_module_path picks only some of the layers of {name}. Set scan_layers=false.")
-        if True in are_chosen:
-            module.adapt(settings.lora_rank, settings.scale)
+        if True not in are_chosen:
+            continue
+        module.adapt(settings.lora_rank, settings.scale, settings.lora_dropout)
+        if settings.use_dora and isinstance(module, Linear):
+            module.add_magnitudes()
+        elif settings.use_dora:
+            raise InputError(
+                "use_dora is not supported for experts. Leave them out, as with lora_module_path=attention."
+            )
     for table, ids in (rows or {}).items():
         if embedding := getattr(model, table.removesuffix(".table")):
             embedding.adapt_rows(ids)
@@ -106,13 +116,16 @@ def restored_adapter(config: Config, model_spec: ModelSpec, specs: Specs) -> Arr
             raise InputError(f"{stored.name} has rows for {short_list(sorted(tokens))}. Set new_tokens to just those.")
         own: Reader = from_newest_intact(stored.checkpoints, lambda checkpoint: CheckedReader(checkpoint, WEIGHTS))
         found = {name: own.read(name) * (facts["scale"] if name.endswith(B) else 1) for name in own.list()}
-        found = {name: x for name, x in found.items() if facts["base"] or name.endswith((A, B, CHANGES))}
+        found = {name: x for name, x in found.items() if facts["base"] or name.endswith((A, B, CHANGES, SCORE))}
     elif isinstance(stored, HuggingFaceModel) and stored.adapter_settings():
         found = _from_peft(config, replace(stored, base_name=config.model.load_parameters_path), model_spec, specs)
     else:
         raise InputError(
             f"lora_restore_path={stored.name} is not a LoRA run or PEFT adapter. For weights, use load_parameters_path."
         )
+    if any(name.endswith(MAGNITUDE_CHANGES) for name in found) != config.lora.use_dora:
+        is_dora = not config.lora.use_dora
+        raise InputError(f"{stored.name} is {'' if is_dora else 'not '}DoRA. Set use_dora={str(is_dora).lower()}.")
     if unadapted := sorted(name.rpartition(".lora")[0] or name for name in found.keys() - wanted.keys()):
         raise InputError(
             f"{stored.name} adapts {short_list(dict.fromkeys(unadapted))}, and this job does not. "
@@ -130,9 +143,10 @@ def restored_adapter(config: Config, model_spec: ModelSpec, specs: Specs) -> Arr
 def _from_peft(config: Config, stored: HuggingFaceModel, model_spec: ModelSpec, specs: Specs) -> dict[str, np.ndarray]:
     plain = {name: spec for name, spec in without_adapters(specs).items() if spec.role != BASE_ADAPTER}
     adapter = PeftAdapter(stored, model_spec, by_canonical_name(plain))
-    if replaced := adapter.replaced.list():
+    whole = {name: adapter.replaced.read(name) for name in adapter.replaced.list() if name == SCORE}
+    if replaced := adapter.replaced.list().keys() - whole.keys():
         raise InputError(
-            f"{stored.name} also replaces {short_list(replaced)}. Start from it with load_parameters_path."
+            f"{stored.name} also replaces {short_list(sorted(replaced))}. Start from it with load_parameters_path."
         )
     kernels = {name for name, spec in by_canonical_name(plain).items() if spec.role == "matrix"}
     modules = (name.removesuffix(A) for name in adapter.factors if name.endswith(A))
@@ -140,12 +154,18 @@ def _from_peft(config: Config, stored: HuggingFaceModel, model_spec: ModelSpec, 
         raise InputError(
             f"{stored.name} adapts {short_list(others)}, which are not projections. Use load_parameters_path."
         )
-    if not adapter.token_rows:
-        return adapter.factors
+    found = adapter.factors | whole
+    if not (adapter.token_rows or adapter.magnitudes):
+        return found
     base = open_weights(stored_model(config, config.model.load_parameters_path), model_spec, plain, grows=True)
+    for name, magnitudes in adapter.magnitudes.items():
+        module = name.removesuffix(MAGNITUDES)
+        shape = base.list()[f"{module}.kernel"].shape
+        norms = output_norms(partial(base.read, f"{module}.kernel"), shape, len(shape) - magnitudes.ndim)
+        found[module + MAGNITUDE_CHANGES] = np.nan_to_num(magnitudes - norms)
     adapted = adapter.applied_to(base, None)
     rows = [(slice(n, n + 1),) for n in sorted({n for _, ids in adapter.token_rows.values() for n in ids})]
-    return adapter.factors | {
+    return found | {
         table + CHANGES: np.concatenate([adapted.read(table, row) - base.read(table, row) for row in rows])
         for table in adapter.token_rows
     }

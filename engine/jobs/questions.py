@@ -13,7 +13,8 @@ from typing import Any
 import yaml
 
 from maxdeck.engine.config.architecture import find_preset
-from maxdeck.engine.config.load import merge_settings
+from maxdeck.engine.config.load import DEFAULT_RATE, merge_settings
+from maxdeck.engine.config.lora import LEARNING_RATE_FACTOR, lora_learning_rate
 from maxdeck.engine.config.schema import FIELDS
 from maxdeck.engine.config.sources import JOB_TEMPLATES, is_secret, read_config
 from maxdeck.engine.config.values import as_text, listed, typed
@@ -81,7 +82,6 @@ REWARDS = {
 TRAINING_QUESTIONS = ("lora", "length", "epochs", "learning-rate", "rewards")
 NO_LORA = "off"
 LORA_RANKS = ("8", "16", "32", "64")
-LORA_RATE_FACTOR = 10
 NEW_JOB_SETTINGS = {"checkpoint_period": "500"}  # A new job gets these without a question.
 _HEADING = "# `maxdeck config show FILE` lists every key, and `maxdeck config explain KEY` describes one.\n"
 _COMMENTS = {  # Other keys get their description.
@@ -143,7 +143,7 @@ def _model_questions(job: JobChoice, answers: Answers) -> list[Question]:
 
 def _training_questions(job: JobChoice, answers: Answers) -> list[Question]:
     asked = []
-    rate = job.learning_rate or job.template_settings["learning_rate"]
+    rate = job.learning_rate or job.template_settings[DEFAULT_RATE]
     rank = answers.get("lora") or NO_LORA
     if not job.is_from_scratch:
         ranks = sorted({*LORA_RANKS, rank} - {NO_LORA}, key=lambda text: (len(text), text))
@@ -151,13 +151,13 @@ def _training_questions(job: JobChoice, answers: Answers) -> list[Question]:
         choices |= {each: f"freeze the weights, and train an adapter of rank {each}" for each in ranks}
         asked.append(Question("lora", "LoRA rank", "Use LoRA?", ("lora_rank", "enable_lora"), NO_LORA, choices))
         if rank != NO_LORA:
-            rate = figure(LORA_RATE_FACTOR * float(rate))
+            rate = figure(lora_learning_rate(float(rate)))
     text = "How many tokens in a row? auto is 2,048, or the model's context length if that is less."
     length = job.template_settings.get("max_target_length", "auto")
     asked.append(Question("length", "length", text, ("max_target_length",), length))
     text = "How many passes over the data? Setting steps overrides this."
     asked.append(Question("epochs", "epochs", text, ("num_epoch",), "1"))
-    text = f"Which peak learning rate? With LoRA, the default is {LORA_RATE_FACTOR} times as high."
+    text = f"Which peak learning rate? With LoRA, the default is {LEARNING_RATE_FACTOR} times as high."
     asked.append(Question("learning-rate", "learning rate", text, ("learning_rate",), rate))
     if job.has_rewards:
         text = "Which rewards? math, format, both, or a Python file of reward functions."

@@ -46,6 +46,7 @@ ConfigT = TypeVar("ConfigT", bound=BatchedConfig)
 # A CPU shares its memory, and its attention keeps scores that the estimate leaves out.
 USABLE_MEMORY = {"tpu": 0.8, "gpu": 0.8, "cpu": 0.5}
 REMAT_LADDER = ("none", "minimal_with_context", "save_dot_with_context_except_mlp", "full")  # The fastest is first.
+KEYS_THAT_NEED_EVALUATION = ("target_eval_loss", "early_stopping_patience", "load_best_checkpoint", "eval_prompts")
 
 
 class Resolution(NamedTuple):
@@ -99,6 +100,9 @@ def resolve_config(
             "keep_best_checkpoints ranks by eval_loss. Set eval_interval or eval_dataset_path, or else "
             "best_checkpoint_metric=loss."
         )
+    needing_evaluation = [name for name in KEYS_THAT_NEED_EVALUATION if config.flat()[name]]
+    if needing_evaluation and (config.run.eval_interval or 0) < 1:
+        raise InputError(f"{needing_evaluation[0]} needs evaluations. Set eval_interval or eval_dataset_path.")
 
     # The devices decide the dtypes, the kernels, remat and scan.
     config, build, manifest = choose_compute(config, model_spec, layout)

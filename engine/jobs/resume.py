@@ -52,9 +52,9 @@ def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Map
     if any(current[name] not in (None, stored.get(name)) for name in ("attention", "dtype", "quantization")):
         kept = [name for name in kept if name not in KernelConfig.model_fields]  # Their defaults follow those keys.
     config = config.updated(**{name: stored.get(name) for name in kept if current[name] is None})
-    if is_same_hardware and config.kind.generates_batches and not config.batch.has_microbatches:
-        config = config.updated(gradient_accumulation_steps=stored["gradient_accumulation_steps"])
     batch = config.batch
+    if is_same_hardware and config.kind.fills_microbatches and not batch.has_microbatches:
+        config = config.updated(gradient_accumulation_steps=stored["gradient_accumulation_steps"])
     rows = stored["global_batch_size"]
     devices = hardware["devices"] if hardware else record["hardware"]["devices"]
     asked = batch.global_batch_size or (batch.per_device_batch_size or 0) * devices * batch.gradient_accumulation_steps

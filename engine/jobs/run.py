@@ -15,9 +15,7 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.loader.distributed import whole_position
 from maxdeck.engine.data.loader.prefetch import BatchSource
 from maxdeck.engine.errors import DivergedError, InputError, JobError
-from maxdeck.engine.formats.native import MaxdeckModel
-from maxdeck.engine.infer.generate import Generator
-from maxdeck.engine.infer.sampler import Sampling
+from maxdeck.engine.formats.native import MaxdeckModel, read_record
 from maxdeck.engine.jobs.build import build_job_on_all_hosts, training_mesh
 from maxdeck.engine.jobs.custom_objective import with_objective
 from maxdeck.engine.jobs.early_compile import start_compiling
@@ -26,6 +24,7 @@ from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.memory_check import forecast_of, out_of_memory_explained
 from maxdeck.engine.jobs.reporting import open_log
 from maxdeck.engine.jobs.requested import record_request
+from maxdeck.engine.jobs.samples import EvaluationSamples, log_final_sample
 from maxdeck.engine.jobs.shared_work import SharedWork
 from maxdeck.engine.jobs.steering import Steering, steered_command
 from maxdeck.engine.layers.state import Arrays
@@ -36,12 +35,13 @@ from maxdeck.engine.plan.hardware import peak_tflops
 from maxdeck.engine.runs.bucket_sync import BucketSync
 from maxdeck.engine.runs.control import RequestInbox
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.runs.log import EventLog, Watcher
+from maxdeck.engine.runs.log import Watcher
 from maxdeck.engine.runs.notifications import notifying
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.train import spike_guard
 from maxdeck.engine.train.checkpointing import Saver, require_saving_works
 from maxdeck.engine.train.control import Requests
+from maxdeck.engine.train.early_stopping import LossHistory
 from maxdeck.engine.train.evaluator import Evaluator
 from maxdeck.engine.train.layer_monitor import LayerMonitor
 from maxdeck.engine.train.loop import GaveUpError, Loop, steps_at
@@ -143,7 +143,10 @@ class _Runner:
                 steps = steering.job.config.run.steps
                 if stage and steps_at(stage.pause_at, steps) <= first_step < steps:
                     return None
-                batch = steering.source.next(state) if first_step < steps else None
+                history = _stored_loss_history(job, first_step)
+                stopped_by = history.key_that_stops(job.config.run)
+                samples = EvaluationSamples(job)
+                batch = steering.source.next(state) if first_step < steps and not stopped_by else None
             if batch is not None:
                 require_saving_works(job.config.checkpoint, job.trainer, run)
                 signals = stack.enter_context(deferred_signals(stage.signals if stage else None))
@@ -158,19 +161,28 @@ class _Runner:
                 log.periodic_tasks += [inbox.collect, requests.answer_ctrl_c]
                 log.move_listeners += [inbox.move_to, self.move_to]
                 _pin_timed_origins(job)
-                loop = self.make_loop(steering, requests, Relocator(log, job.config, self.locks), frozen())
+                relocator = Relocator(log, job.config, self.locks)
+                loop = self.make_loop(steering, requests, relocator, frozen(), history, samples)
                 return _run_loop(steering, loop, state, batch)
             if rollback:
                 raise JobError("No data is left after the batches that the rollback skips. Raise num_epoch.")
             if job.own_checkpoints:
                 require_same_result(job, run)
             if not job.local_checkpoints:
-                _report_finished(job, run, first_step)
+                _report_finished(job, run, first_step, stopped_by)
                 return None
         # Only the hosts' own disks have the last checkpoint. Training again from an earlier one saves it in the run.
         return self.attempt(config.updated(local_checkpoint_directory="", local_checkpoint_period=0), None)
 
-    def make_loop(self, steering: Steering, requests: Requests, relocator: Relocator, frozen: Arrays) -> Loop:
+    def make_loop(
+        self,
+        steering: Steering,
+        requests: Requests,
+        relocator: Relocator,
+        frozen: Arrays,
+        history: LossHistory,
+        samples: EvaluationSamples,
+    ) -> Loop:
         """Returns the training loop with its metrics, evaluation and checkpointing."""
         job = steering.job
         source = steering.source
@@ -188,7 +200,7 @@ class _Runner:
         evaluation = job.kind.evaluation(replace(job, trainer=trainer), source, frozen)
         # A sweep ranks by evaluations that a resume would not repeat, so a signal waits for them.
         is_stopping = (lambda: False) if stage else requests.is_stopping
-        evaluator = Evaluator(config.run.eval_interval, evaluation, log, is_stopping)
+        evaluator = Evaluator(config.run, evaluation, log, is_stopping, history, partial(samples.log, log))
         steps = config.run.steps
         layers = LayerMonitor(config.reporting.layer_stats_interval, job.trainer, frozen, log)
         return Loop(
@@ -221,14 +233,17 @@ def _run_loop(steering: Steering, loop: Loop, state: TrainState, batch: Any) -> 
     config = job.config
     steps = loop.steps
     signal_number = stop.signal_number
-    if stop.reason and done < steps:
+    stopped_by = loop.evaluator.key_that_stops if done < steps else None
+    if stop.reason and done < steps and not stopped_by:
         loop.log.emit("state", state="stopped", reason=stop.reason)
         return signal_number
-    if done < steps:
+    if stopped_by:
+        notice(f"The run finishes after {done} of {steps} steps, by {stopped_by}={config.flat()[stopped_by]}.")
+    elif done < steps:
         notice(f"The data ran out after {done} of {steps} steps, and num_epoch={config.data.num_epoch} stops here.")
     if config.run.final_sample_tokens and not stop.reason:
-        _log_sample(job, state, loop.log)
-    loop.log.emit("state", state="done", reason="steps" if done == steps else "data")
+        log_final_sample(job, state, loop.log)
+    loop.log.emit("state", state="done", reason=stopped_by or ("steps" if done == steps else "data"))
     return signal_number
 
 
@@ -260,7 +275,14 @@ def _pin_timed_origins(job: Job) -> None:
             pin(origin.model.checkpoints[0])
 
 
-def _report_finished(job: Job, run: RunFolder, done: int) -> None:
+def _stored_loss_history(job: Job, done: int) -> LossHistory:
+    """Returns the evaluations' history from the checkpoint that was restored. A new run has none."""
+    own = job.own_checkpoints.checkpoints if job.own_checkpoints else ()
+    restored = next((folder for folder in own if folder.name == str(done - 1)), None)
+    return LossHistory(**read_record(restored).get("loss_history", {})) if restored else LossHistory()
+
+
+def _report_finished(job: Job, run: RunFolder, done: int, stopped_by: str | None) -> None:
     """Tells the user that no step is left to train."""
     steps = job.config.run.steps
     if job.full_state:
@@ -270,25 +292,10 @@ def _report_finished(job: Job, run: RunFolder, done: int) -> None:
     if done > steps:
         notice(f"{run.path} has already finished {done} steps, more than steps={steps}.")
         return
-    key = "steps" if done == steps else "num_epoch"
+    reason = "steps" if done == steps else stopped_by or "data"
+    extension = {"steps": "A larger steps", "data": "A larger num_epoch"}.get(reason, f"Another {reason}")
     if not run.host and read_summary(run).state != "done":  # It was killed between its last save and its last event.
         with open_log(job, run, done) as log:
             log.emit("checkpoint", step=done - 1)
-            log.emit("state", state="done", reason="steps" if key == "steps" else "data")
-    notice(f"{run.path} has already finished, after {done} steps. A larger {key} extends it.")
-
-
-def _log_sample(job: Job, state: TrainState, log: EventLog) -> None:
-    """Logs a continuation of `prompt` by the trained model."""
-    prompt = job.config.run.prompt
-    ids = job.tokenizer.encode(prompt, as_prompt=True) if job.tokenizer else []
-    if job.tokenizer is None or not ids:
-        notice("final_sample_tokens has no effect without a tokenizer and a prompt.")
-        return
-    log.emit("state", state="sampling")
-    positions_left = (job.model_spec.shape.learned_positions or 2**31) - len(ids)
-    generator = Generator(job.trainer.model, state.weights | state.buffers)
-    count = min(job.config.run.final_sample_tokens, positions_left)
-    sampling = Sampling(temperature=0.7, top_p=0.9)
-    (output,) = generator.generate([ids], count, sampling, job.stop_ids)
-    log.emit("sample", step=int(state.step), prompt=prompt, text=job.tokenizer.decode(output))
+            log.emit("state", state="done", reason=reason)
+    notice(f"{run.path} has already finished, after {done} steps. {extension} extends it.")

@@ -162,7 +162,7 @@ class Steering:
         config = self.job.config
         loop.steps = config.run.steps
         loop.source = self.source
-        loop.evaluator.interval = config.run.eval_interval
+        loop.evaluator.config = config.run
         loop.saver.update(config.checkpoint, self.job.checkpoint_record(), self.job.config_file())
         return state
 

@@ -4,7 +4,7 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.jobs.lora import Specs
 from maxdeck.engine.jobs.unused_keys import unused_job_keys
-from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.decoder import SCORE, Decoder
 from maxdeck.engine.layers.state import ArraySpec, array_specs
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.mesh import Layout
@@ -36,7 +36,8 @@ def make_trainer(config: Config, model: Decoder, layout: Layout, tokenizer_size:
     microbatches = config.batch.gradient_accumulation_steps
     parts = (model, objective, optimizer, microbatches, config.compute.weight_quantization)
     if not uses_diloco(config, layout.plan):
-        return kind.adapt_trainer(Trainer(*parts, skips_empty=kind.generates_batches, recovery=config.recovery))
+        skips_empty = kind.fills_microbatches and microbatches > 1
+        return kind.adapt_trainer(Trainer(*parts, skips_empty=skips_empty, recovery=config.recovery))
     if config.losses.use_qk_clip:
         raise InputError(
             "use_qk_clip is not supported for DiLoCo, whose replicas have weights of their own. Remove one."
@@ -51,7 +52,11 @@ def _trained_weights(config: Config, model: Decoder) -> dict[str, ArraySpec]:
     weights = {name: spec for name, spec in array_specs(model).items() if spec.role != "buffer"}
     trained = {name: spec for name, spec in weights.items() if is_trained(mask, spec.canonical_names[0])}
     if config.lora.enable_lora:
-        trained = {name: spec for name, spec in weights.items() if spec.role == "adapter" or (mask and name in trained)}
+        trained = {
+            name: spec
+            for name, spec in weights.items()
+            if spec.role in ("adapter", SCORE) or (mask and name in trained)
+        }
     if model.shape.towers:
         trained = _without_frozen_towers(config, weights, trained)
     if mask or config.lora.enable_lora:

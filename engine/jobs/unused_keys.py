@@ -25,7 +25,9 @@ def unused_job_keys(config: Config) -> Iterator[str]:
     for_the_loss = [name for each in config.all_kinds for name in each.unused_keys()]
     if config.optimizer.z_loss_multiplier and not kind.is_next_token:
         for_the_loss.append("z_loss_multiplier")
+    sizes = ["eval_per_device_batch_size"] if config.run.eval_per_device_batch_size else []
     unused = {
+        f"have no effect in {kind.title}": sizes if kind.generates_batches or not config.is_language_model else [],
         f"have no effect with opt_type={config.optimizer.opt_type}": config.optimizer.unused_keys(),
         "are for decoding, and have no effect on training": sorted(decoding),
         "have no effect on this job's loss": for_the_loss,

@@ -26,6 +26,8 @@ from maxdeck.engine.plan.remat import LAYER_INPUT
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import Ignore, Row, Under
 
+SCORE = "score"  # The name and the role of a reward model's head.
+
 
 @dataclass(frozen=True)
 class DecoderShape:
@@ -47,6 +49,7 @@ class DecoderShape:
     layer_inputs: Any = None  # The shape of a module that makes per-layer inputs from the tokens and their embeddings.
     blocks: Blocks | None = None  # The settings of block diffusion, for a model that decodes that way.
     towers: Towers = ()
+    has_score: bool = False  # A reward model has a head with one output, in place of the output projection.
 
     @staticmethod
     def read(
@@ -94,6 +97,8 @@ class Decoder(nnx.Module):
         self.readout = shape.readout.make(build) if shape.readout else None
         self.final_norm = Norm(shape.norm, build) if shape.has_final_norm else None
         self.unembed = None if shape.tied else Embedding("vocab", shape.vocabulary, width, build)
+        exact = replace(build, weight_dtype="float32")
+        self.score = exact.weight(SCORE, None, labels=1, embed=width) if shape.has_score else None
         if shape.predictors and (shape.readout or shape.layer_inputs or shape.logit_scale != 1 or positions):
             raise InputError(
                 "mtp_num_layers is not supported for a model with hyper-connections, per-layer inputs, "
@@ -166,7 +171,18 @@ class Decoder(nnx.Module):
     @property
     def head(self) -> Head:
         """Returns the output projection, which computes logits and losses from hidden states."""
+        if self.score is not None:
+            raise InputError(
+                "This is a reward model, which scores texts and predicts no tokens. Give it to `maxdeck rl` as "
+                "reward_model_path, or train it further with `maxdeck reward`."
+            )
         return Head((self.embed if self.unembed is None else self.unembed).whole(), self.build, self.shape.logit_cap)
+
+    @jax.named_scope("head")
+    def scores(self, hidden: Array) -> Array:
+        """Returns a reward model's float32 score for each of the hidden states [..., embed]."""
+        assert self.score is not None
+        return (hidden * self.score[...][0]).sum(-1)
 
     @property
     def can_share_prefixes(self) -> bool:
@@ -182,9 +198,8 @@ class Decoder(nnx.Module):
         """Returns the per-token cost of the output projection, and the size of a layer's input."""
         width = self.shape.norm.size
         streams = self.shape.readout.count if self.shape.readout else 1
-        return Cost(
-            2 * (1 + len(self.predictors)) * self.shape.vocabulary * width, name=LAYER_INPUT, named=width * streams
-        )
+        outputs = 1 if self.shape.has_score else (1 + len(self.predictors)) * self.shape.vocabulary
+        return Cost(2 * outputs * width, name=LAYER_INPUT, named=width * streams)
 
 
 def _dispatcher_of(block: Any) -> AttentionDispatcher | None:

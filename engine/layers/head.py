@@ -87,6 +87,17 @@ class Head:
 
         return self.by_chunks(chunk_logprobs, wanted, hidden, targets)
 
+    def logprobs_and_hits(self, hidden: Array, targets: Array, wanted: Array | None) -> tuple[Array, Array]:
+        """Returns what `token_logprobs` does, and whether each target is the likeliest token."""
+        table = self._compute_table(self.table)
+
+        def of_chunk(hidden: Array, targets: Array) -> tuple[Array, Array]:
+            logits = cross_entropy.compute_logits(hidden, table, self.cap)
+            target_logits = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
+            return target_logits - jax.nn.logsumexp(logits, -1), target_logits >= logits.max(-1)
+
+        return self.by_chunks(of_chunk, wanted, hidden, targets)
+
     def logprobs_and_entropies(
         self, hidden: Array, targets: Array, wanted: Array, temperature: float
     ) -> tuple[Array, Array]:
@@ -105,13 +116,18 @@ class Head:
         """Applies a per-token `function` in chunks, so that only one chunk of logits exists at a time."""
         ways = self.build.layout.ways("batch")
         chunk = self._chunk_tokens(hidden.shape[0] * hidden.shape[1] // ways) * ways
-        return cross_entropy.by_chunks(function, wanted, (hidden, *others), chunk)
+        if wanted is None or self.build.layout.ways("length") > 1 or wanted.size <= chunk:
+            return cross_entropy.by_chunks(function, wanted, (hidden, *others), chunk)
+        # With each row's wanted tokens in front, the later chunks have none and are skipped.
+        order = jnp.argsort(~wanted, 1, stable=True)
+        wanted, inputs = _reordered((wanted, (hidden, *others)), order)
+        return _reordered(cross_entropy.by_chunks(function, wanted, inputs, chunk), jnp.argsort(order, 1))
 
     @jax.named_scope("head")
     def weighted_loss(
         self, hidden: Array, targets: Array, weights: Array, z_loss: float = 0.0, is_masked: bool = False
     ) -> tuple[Array, LossSums]:
-        """Returns the weighted sum of cross-entropy and z-loss, and its two parts, which have no gradient.
+        """Returns the weighted sum of cross-entropy and z-loss, and its parts, which have no gradient.
 
         With `is_masked`, no logits are computed for targets whose weight is 0.
         """
@@ -174,3 +190,9 @@ class Head:
         d_table_spec = as_spec([vocabulary_axes + scattered[0], scattered[1]])
         sharded = layout.per_shard(on_shard, (rows, table_spec, rows, rows), (as_spec([]), rows, d_table_spec))
         return sharded(hidden, table, targets, weights)
+
+
+def _reordered(arrays: Any, order: Array) -> Any:
+    """Permutes each row of a pytree of [batch, length, ...]."""
+    permute = jax.vmap(lambda row, own: row.at[own].get(unique_indices=True, mode="promise_in_bounds"))
+    return jax.tree.map(lambda x: permute(x, order), arrays)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +12,9 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.base import Build, Weight
 from maxdeck.engine.layers.kernel_registry import grouped_kernel
-from maxdeck.engine.layers.lora import Adaptable, Adapter
+from maxdeck.engine.layers.lora import BASE_ADAPTER, GAINS, MAGNITUDE_CHANGES, Adaptable, Adapter, projections
 from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.plan.sharding import WIDE, MeshAxes
@@ -62,11 +63,52 @@ class Linear(Adaptable):
         """Returns a LoRA adapter that fits the kernel."""
         return Adapter(*self.sides, self.build, rank, scale, role)
 
+    def add_magnitudes(self) -> None:
+        """Makes the trained adapter DoRA's."""
+        assert self.lora is not None
+        self.lora.magnitude_changes = self._by_output("adapter", 0.0)
+
+    def add_gains(self, adapter: Adapter) -> None:
+        """Gives one of its adapters fixed gains, for those of a DoRA adapter to be loaded into."""
+        adapter.magnitude_changes = None
+        adapter.gains = self._by_output(BASE_ADAPTER, 1.0)
+
+    def _by_output(self, role: str, start: float) -> Weight:
+        return replace(self.build, weight_dtype="float32").weight(role, start, **self.sides[1])
+
+    def dora_gains(self) -> Array:
+        """Returns the trained adapter's gains, also for stacked layers. As in DoRA, the divisor has no gradient."""
+        assert self.lora is not None and self.lora.magnitude_changes is not None
+        inputs = "abc"[: len(self.input_shape)]
+        outputs = "xyz"[: len(self.output_shape)]
+        input_axes = tuple(range(-len(inputs + outputs), -len(outputs)))
+
+        def update(adapter: Adapter) -> Array:
+            product = f"...{inputs}r,...r{outputs}->...{inputs}{outputs}"
+            return jnp.einsum(product, adapter.a[...], adapter.scale * adapter.b[...])
+
+        frozen = self._dense_kernel(self.kernel.get_value()).astype(jnp.float32)
+        if self.base_lora is not None:
+            frozen += update(self.base_lora)
+            frozen *= 1 if self.base_lora.gains is None else jnp.expand_dims(self.base_lora.gains[...], input_axes)
+        kernels = jax.lax.stop_gradient((frozen, frozen + update(self.lora)))
+        before, after = (jnp.sqrt(jnp.square(kernel).sum(input_axes)) for kernel in kernels)
+        return jnp.where(after > 0, (before + self.lora.magnitude_changes[...]) / jnp.where(after > 0, after, 1), 1)
+
+    def _gains(self, *, with_trained: bool = True) -> Array | None:
+        """Returns the product of the adapters' gains, or None if none has any."""
+        found = [adapter.gains[...] for adapter in self.adapters if adapter.gains is not None]
+        if with_trained and self.lora is not None and self.lora.magnitude_changes is not None:
+            found.append(self.dora_gains())
+        return reduce(jnp.multiply, found) if found else None
+
     def matrix(self) -> Array:
         """Returns the kernel with any adapter merged in, for a convolution."""
         kernel = self._dense_kernel(self.kernel.get_value())
         factors = self.factors()
-        return kernel + jnp.tensordot(*factors, 1) if factors else kernel
+        merged = kernel + jnp.tensordot(*factors, 1) if factors else kernel
+        gains = self._gains()
+        return merged if gains is None else (merged * gains).astype(merged.dtype)
 
     @jax.named_scope("projections")
     def einsum(self, subscripts: str, x: Array, outputs: slice = slice(None)) -> Array:
@@ -74,17 +116,22 @@ class Linear(Adaptable):
         kernel = self._dense_kernel(self.kernel.get_value())[..., outputs]
         if not (factors := self.factors()):
             return jnp.einsum(subscripts, x, kernel)
-        plain = jnp.einsum(subscripts, x, kernel, preferred_element_type=jnp.float32)
         a, b = factors
         x_axes, kernel_axes, result_axes = subscripts.replace("->", ",").split(",")
         inputs = len(self.input_shape)
+        gains = self._gains()
+        gains_first = gains is not None and kernel_axes[-1] not in result_axes  # The outputs are what is contracted.
+        if gains is not None and gains_first:
+            x = (x * gains[..., outputs]).astype(x.dtype)
+        plain = jnp.einsum(subscripts, x, kernel, preferred_element_type=jnp.float32)
         operands = {x_axes: x, f"{kernel_axes[:inputs]}R": a, f"R{kernel_axes[inputs:]}": b[..., outputs]}
         if (mask := self.rank_mask(self.chosen)) is not None:
             operands[f"{x_axes[:2]}R"] = mask.astype(x.dtype)
         update = jnp.einsum(
             f"{','.join(operands)}->{result_axes}", *operands.values(), preferred_element_type=jnp.float32
         )
-        return (plain + update).astype(x.dtype)
+        y = plain + update
+        return (y if gains is None or gains_first else y * gains[..., outputs]).astype(x.dtype)
 
     def _dense_kernel(self, kernel: Any) -> Array:
         if isinstance(kernel, Transposed):
@@ -116,15 +163,28 @@ class Linear(Adaptable):
             y = jnp.tensordot(x, kernel, contracted)
         return y.reshape(*x.shape[:-contracted], *self.output_shape)
 
+    def _adapted(self, x: Array, for_trained: Array, gains: Array | None) -> Array:
+        """Returns the product with any adapters included. The trained one takes `for_trained` in place of `x`."""
+        y = _with_dequantization_remat(self._product, x, self.kernel.get_value())
+        if not (factors := self.factors()):
+            return y
+        inputs = (for_trained if adapter is self.lora else x for adapter in self.adapters)
+        lefts = (adapter.factors()[0] for adapter in self.adapters)
+        low_rank = jnp.concatenate([*map(partial(jnp.tensordot, axes=len(self.input_shape)), inputs, lefts)], -1)
+        if (mask := self.rank_mask(self.chosen)) is not None:
+            low_rank *= jnp.expand_dims(mask, range(2, low_rank.ndim - 1))
+        update = jnp.tensordot(low_rank, factors[1], 1)
+        return (y + update if gains is None else (y + update) * gains).astype(update.dtype)
+
     @jax.named_scope("projections")
     def __call__(self, x: Array) -> Array:
-        y = _with_dequantization_remat(self._product, x, self.kernel.get_value())
-        if factors := self.factors():
-            low_rank = jnp.tensordot(x, factors[0], len(self.input_shape))
-            if (mask := self.rank_mask(self.chosen)) is not None:
-                low_rank *= jnp.expand_dims(mask, range(2, low_rank.ndim - 1))
-            update = jnp.tensordot(low_rank, factors[1], 1)
-            y = (y + update).astype(update.dtype)
+        dropped = x if self.lora is None else self.lora.dropped(x)
+        if dropped is not x and self.lora is not None and self.lora.magnitude_changes is not None:
+            # As in PEFT, what dropout removes passes through the frozen weights alone, without the trained gains.
+            y = self._adapted(dropped, dropped, self._gains())
+            y += self._adapted(x - dropped, jnp.zeros_like(x), self._gains(with_trained=False))
+        else:
+            y = self._adapted(x, dropped, self._gains())
         if self.bias is not None:
             y += self.bias[...].astype(y.dtype)
         length = "residual" if self.output_axes == ("embed",) else "length"
@@ -145,6 +205,18 @@ def transpose_kernels(model: nnx.Module, arrays: dict[str, Any]) -> None:
             axes = len(module.input_shape + module.output_shape)
             layers = arrays[name].shape[:-axes]
             arrays[name] = Transposed(arrays[name].reshape(*layers, math.prod(module.input_shape), -1).mT)
+
+
+def dora_projections(model: nnx.Module) -> dict[str, Linear]:
+    """Returns the projections that have a trained DoRA adapter, by name."""
+    linears = {name: module for name, module in projections(model).items() if isinstance(module, Linear)}
+    return {name: x for name, x in linears.items() if x.lora is not None and x.lora.magnitude_changes is not None}
+
+
+def with_fixed_gains(model: nnx.Module, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a bound model's `arrays` with gains in place of DoRA's magnitudes, so that decoding computes no norms."""
+    kept = {name: array for name, array in arrays.items() if not name.endswith(MAGNITUDE_CHANGES)}
+    return kept | {name + GAINS: module.dora_gains() for name, module in dora_projections(model).items()}
 
 
 class GroupedLinear(Adaptable):

@@ -1,23 +1,35 @@
-"""Defines LoRA (arXiv:2106.09685): y = x @ kernel + scale * x @ a @ b, where only `a` and `b` are trained."""
+"""Defines LoRA (arXiv:2106.09685): y = x @ kernel + scale * x @ a @ b, where only `a` and `b` are trained.
+
+DoRA (arXiv:2402.09353) multiplies each output by a gain, which gives its column of weights a trained magnitude:
+
+gain = (|kernel| + magnitude_changes) / |kernel + scale * a @ b|
+
+Training the change, and not the magnitude itself, has the same gradient, and lets an adapter of zeros be the base.
+"""
 
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.base import Build, Weight
 
 # These suffixes follow the projection's name.
 A = ".lora.a"
 B = ".lora.b"
+MAGNITUDE_CHANGES = ".lora.magnitude_changes"
+GAINS = ".lora.gains"  # For decoding, these are computed once and replace the above.
 # A stored model's own adapter. It is frozen, and is kept unmerged because 16-bit weights would round its update away.
 BASE_A = ".base_lora.a"
 BASE_B = ".base_lora.b"
+BASE_GAINS = ".base_lora.gains"
 BASE_ADAPTER = "base_adapter"
+_DROPOUT_SEED = 1000  # It is beyond those of a block's other uses of its random key.
 
 
 class Adapter(nnx.Module):
@@ -43,6 +55,17 @@ class Adapter(nnx.Module):
         self.a = exact.weight(role, None, **stacked, **inputs, adapter=rank)
         self.b = exact.weight(role, 0.0, **stacked, adapter=rank, **outputs)
         self.a.set_metadata("input_axes", len(inputs))
+        self.magnitude_changes: Weight | None = nnx.data(None)
+        self.gains: Weight | None = nnx.data(None)
+        self.dropout_rate = 0.0
+        self.key: Array | None = nnx.data(None)  # It is set only in training.
+
+    def dropped(self, x: Array) -> Array:
+        """Returns the adapter's input after any dropout."""
+        if self.key is None:
+            return x
+        kept = jax.random.bernoulli(self.key, 1 - self.dropout_rate, x.shape)
+        return jnp.where(kept, x / (1 - self.dropout_rate), 0)
 
     def factors(self) -> tuple[Array, Array]:
         """Returns `a` and `scale * b` in the compute dtype."""
@@ -65,9 +88,10 @@ class Adaptable(nnx.Module):
     def make_adapter(self, rank: int, scale: float, role: str) -> Adapter:
         """Returns an adapter that fits this projection's kernel, and whose weights have that role."""
 
-    def adapt(self, rank: int, scale: float) -> None:
+    def adapt(self, rank: int, scale: float, dropout_rate: float = 0.0) -> None:
         """Adds a trained adapter."""
         self.lora = self.make_adapter(rank, scale, "adapter")
+        self.lora.dropout_rate = dropout_rate
 
     def add_base_adapter(self, rank: int) -> None:
         """Adds a frozen adapter, for a stored model's own to be loaded into."""
@@ -94,6 +118,9 @@ class Adaptable(nnx.Module):
     def factors(self, expert_axes: int = 0) -> tuple[Array, Array] | None:
         """Returns `a` and `b` of all its adapters, joined along the rank, or None if there is no adapter."""
         found = [adapter.factors() for adapter in self.adapters]
+        if self.base_lora is not None and (gains := self.base_lora.gains) is not None:
+            # The gains will multiply the whole sum, and belong only to the kernel and the base's own factors.
+            found[1:] = [(a, (b / gains[...]).astype(b.dtype)) for a, b in found[1:]]
         if len(found) < 2:
             return found[0] if found else None
         lefts, rights = zip(*found, strict=True)
@@ -111,3 +138,12 @@ def choose_adapters(module: nnx.Module, chosen: Array | None) -> None:
     for projection in projections(module).values() if chosen is not None else ():
         if projection.bank is not None:
             projection.chosen = chosen
+
+
+def seed_adapters(block: nnx.Module, key: Array | None) -> None:
+    """Gives each of a layer's adapters that has dropout its own random key, unless the layer has none."""
+    if key is None:
+        return
+    for number, projection in enumerate(projections(block).values(), _DROPOUT_SEED):
+        if projection.lora is not None and projection.lora.dropout_rate:
+            projection.lora.key = jax.random.fold_in(key, number)

@@ -14,7 +14,7 @@ from jax.extend.core import primitives
 
 from maxdeck.engine.layers.base import ROUTES, Build, Context, Reports
 from maxdeck.engine.layers.cache import CacheSize, closed, opened
-from maxdeck.engine.layers.lora import choose_adapters
+from maxdeck.engine.layers.lora import choose_adapters, seed_adapters
 from maxdeck.engine.layers.moe.router import Router
 from maxdeck.engine.layers.scopes import scope_name, scope_submodules
 from maxdeck.engine.parallel import pipeline
@@ -105,6 +105,7 @@ class Stack(nnx.Module):
             with jax.named_scope(f"layer.{scope_name(block)}"):
                 own = replace(own, shown={"input": x}) if self.reports_activations else own
             choose_adapters(block, ctx.adapters)
+            seed_adapters(block, own.key)
             x, cache = block(x, own, cache)
             if self.reports_activations:
                 for name, activation in {**(own.shown or {}), "output": x}.items():

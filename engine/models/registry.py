@@ -1,9 +1,11 @@
 """Finds the family for a config: in the user's own file, in a file of this folder, or in an installed plugin."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import entry_points
 from typing import Any
 
+from maxdeck.engine.config.architecture import is_reward_model
 from maxdeck.engine.config.model import MULTIMODAL
 from maxdeck.engine.errors import InputError, did_you_mean, short_list
 from maxdeck.engine.formats.pipelines import is_video
@@ -35,6 +37,11 @@ def read_model_spec(architecture: Mapping[str, Any], model_file: str = "") -> Mo
     else:
         raise InputError(f"model_file={model_file} has no towers. Define a MediaFamily, or set use_multimodal=false.")
     shape = media.read(outer, family.read(hf)) if media else family.read(hf)
+    if is_reward_model(architecture):
+        if len(hf.get("id2label", {"0": ""})) != 1:
+            raise InputError("The model is a classifier with several labels, which is not supported. Take another.")
+        # Tying leaves it without an output projection, which its files do not have.
+        shape = replace(shape, has_score=True, tied=True, logit_scale=1.0)
     if media:
         hf.settle(**{MULTIMODAL: outer.values})
     if unread := hf.unread():

@@ -36,8 +36,10 @@ class NextToken:
         hidden, _, reports = model(model.with_media(Context(batch.tokens, batch.positions, batch.segments, key), media))
         tokens = (batch.segments > 0).sum()
         if key is None:  # Evaluation uses plain cross-entropy, which is comparable between runs.
-            logprobs = model.head.token_logprobs(hidden, batch.targets)
-            return {"next_token": -(logprobs * batch.weights).sum()}, Stats(tokens, {}, {})
+            wanted = batch.weights > 0 if self.is_masked else None
+            logprobs, hits = model.head.logprobs_and_hits(hidden, batch.targets, wanted)
+            accuracy = {"token_accuracy": ((hits * batch.weights).sum(), batch.weights.sum())}
+            return {"next_token": -(logprobs * batch.weights).sum()}, Stats(tokens, {}, {}, accuracy)
         total, parts = model.head.weighted_loss(hidden, batch.targets, batch.weights, self.z_loss, self.is_masked)
         mtp_terms = {}
         for depth in range(self.further_tokens):
@@ -51,7 +53,8 @@ class NextToken:
         logged = extra | ({"z_loss": parts.z_loss} if self.z_loss else {})
         if mtp_terms:
             logged["mtp_loss"] = jnp.stack([*mtp_terms.values()]).sum()
-        return {"next_token": total, **extra, **mtp_terms}, Stats(tokens, logged, reports)
+        accuracy = {"token_accuracy": (parts.correct, batch.weights.sum())}
+        return {"next_token": total, **extra, **mtp_terms}, Stats(tokens, logged, reports, accuracy)
 
 
 def _shifted(batch: Batch, distance: int) -> Batch:

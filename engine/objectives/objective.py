@@ -1,6 +1,7 @@
 """Defines the protocol that the training step needs from a loss."""
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +11,8 @@ from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, arrays_of, bind
 
 Terms = dict[str, Array]
+# It sums `function(microbatch, its index)` over the microbatches of a batch.
+SumOverBatch = Callable[[Callable[[Any, Array], Any], Any], Any]
 
 
 class Stats(NamedTuple):
@@ -33,6 +36,14 @@ class Objective(Protocol):
 
     def loss(self, model: Decoder, frozen: Any, batch: Any, key: Array | None, step: Array) -> tuple[Terms, Stats]:
         """Returns each term's sum. `frozen` holds a teacher's or reference's arrays. `key` is None in evaluation."""
+
+
+@runtime_checkable
+class NeedsWholeBatch(Protocol):
+    """Marks an objective in which each example's loss depends on a statistic of the whole batch."""
+
+    def for_batch(self, model: Decoder, frozen: Any, batch: Any, summed: SumOverBatch) -> Objective:
+        """Returns the objective with that statistic. It runs before the first microbatch, and has no gradient."""
 
 
 def layer_loss(reports: dict[str, Reports]) -> Terms:

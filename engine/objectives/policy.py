@@ -40,9 +40,13 @@ class Sampled(NamedTuple):
     prefixes: Prefixes | None = None
     media: Media | None = None
 
+    def context(self, rows: Batch) -> Context:
+        """Returns the model's inputs for the completions, without routes, media or a random key."""
+        return Context(rows.tokens, rows.positions, rows.segments, prefixes=self.prefixes)
 
-def _context(rows: Batch, sampled: Sampled) -> Context:
-    return Context(rows.tokens, rows.positions, rows.segments, prefixes=sampled.prefixes)
+    def averaged(self) -> dict[str, tuple[Array, Array]]:
+        """Returns the total and the count of each logged metric."""
+        return {name: (x[:, 0].sum(), x[:, 1].sum()) for name, x in self.logged.items()}
 
 
 def _completion_sums(x: Array, segments: Array) -> Array:
@@ -105,7 +109,7 @@ class Policy:
         tokens = rows.weights.sum()
         is_by_token = self.config.variant.loss_agg_mode == "token-mean"
         policy = tokens if is_by_token else rows.segments.max(1).sum()
-        return {"policy": policy, "entropy": tokens, "layer_loss": _context(rows, sampled).sequence_counts.sum()}
+        return {"policy": policy, "entropy": tokens, "layer_loss": sampled.context(rows).sequence_counts.sum()}
 
     def loss(
         self, model: Decoder, frozen: Arrays, batch: BatchWithExtras, key: Array | None, step: Array
@@ -113,7 +117,7 @@ class Policy:
         """Returns each term's sum. `frozen` holds the reference model's arrays, for the KL penalty."""
         rows, sampled = batch
         is_learned = rows.weights > 0
-        ctx = _context(rows, sampled)
+        ctx = sampled.context(rows)
         hidden, _, reports = model(model.with_media(replace(ctx, key=key, routes=sampled.routes), sampled.media))
         logprobs, entropies = model.head.logprobs_and_entropies(hidden, rows.targets, is_learned, self.temperature)
         reference_logprobs = None
@@ -125,7 +129,7 @@ class Policy:
         scores = jax.tree.map(lambda x: x * rows.weights, TokenScores(logprobs, entropies, reference_logprobs))
         terms, by_token = self.terms(scores, rows, sampled)
         averaged = {name: ((x * rows.weights).sum(), rows.weights.sum()) for name, x in by_token.items()}
-        averaged |= {name: (x[:, 0].sum(), x[:, 1].sum()) for name, x in sampled.logged.items()}
+        averaged |= sampled.averaged()
         return terms | layer_loss(reports), Stats((rows.segments > 0).sum(), {}, reports, averaged)
 
     def terms(self, scores: TokenScores, rows: Batch, sampled: Sampled) -> tuple[Terms, dict[str, Array]]:

@@ -24,7 +24,7 @@ def with_batch(config: Config, platform: str, devices: int) -> BatchedConfig:
     if batch.per_device_batch_size and abs(per_device * devices * microbatches - rows) > 1e-3:
         notice(f"The global batch is {rows} row(s), which is not what per_device_batch_size={per_device:g} gives.")
     config = config.updated(max_target_length=length, global_batch_size=rows)
-    if kind.generates_batches and not batch.per_device_batch_size and not batch.has_microbatches:
+    if kind.fills_microbatches and not batch.has_microbatches:
         microbatches = config.kind.default_microbatches(devices, platform)
         config = config.updated(gradient_accumulation_steps=microbatches)
     if batch.enable_rampup_batch_size:

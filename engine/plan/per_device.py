@@ -238,7 +238,7 @@ class DeviceShare:
         sharding = self.sharding
         steps = config.batch.gradient_accumulation_steps
         shape = config.kind.batch_shape(self.outline.manifest.can_share_prefixes)
-        rows = sharding.padded_rows(shape.rows, steps) / steps * math.prod(config.kind.example_shape)
+        rows = sharding.padded_rows(shape.rows, steps) / steps * config.kind.trained_sequences
         return rows / sharding.ways("batch") * shape.length / sharding.ways("length")
 
     def passes(self, part: LayerShare, tokens: float) -> tuple[float, float]:

@@ -17,9 +17,9 @@ from maxdeck.engine.infer.loading import LoadedModel
 from maxdeck.engine.infer.scheduler import Scheduler
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.linear import transpose_kernels
-from maxdeck.engine.layers.lora import BASE_A
-from maxdeck.engine.layers.state import Arrays, array_specs, canonical_shapes, quantized_struct
+from maxdeck.engine.layers.linear import dora_projections, transpose_kernels, with_fixed_gains
+from maxdeck.engine.layers.lora import BASE_A, BASE_GAINS
+from maxdeck.engine.layers.state import Arrays, array_specs, bind, canonical_shapes, quantized_struct
 from maxdeck.engine.parallel.devices import opened_devices
 from maxdeck.engine.parallel.mesh import Layout
 from maxdeck.engine.rl.config import RlConfig
@@ -62,8 +62,16 @@ class Actor:
         self._model = build_model(build)
         specs = array_specs(job.trainer.model)
         shapes = canonical_shapes(specs)
-        add_base_adapters(self._model, lambda kernel: shapes.get(kernel.removesuffix(".kernel") + BASE_A, (0,))[-1])
+        add_base_adapters(
+            self._model,
+            lambda kernel: shapes.get(kernel.removesuffix(".kernel") + BASE_A, (0,))[-1],
+            lambda kernel: kernel.removesuffix(".kernel") + BASE_GAINS in shapes,
+        )
         store_in_float32(self._model, (name for name, spec in specs.items() if spec.struct.dtype == "float32"))
+        self._trained_model = job.trainer.model
+        for module in dora_projections(self._model).values():
+            assert module.lora is not None
+            module.add_gains(module.lora)
         quantization = job.trainer.packing
         self._structs = {
             name: quantized_struct(spec, "" if name in job.trainer.optimizer.specs else quantization)
@@ -82,6 +90,7 @@ class Actor:
 
     def sampler_weights(self, arrays: Arrays) -> dict[str, Any]:
         """Casts the training weights to the sampler's dtypes, and on one CPU device transposes its kernels."""
+        arrays = with_fixed_gains(bind(self._trained_model, arrays), arrays)
         cast = jax.tree.map(lambda x, struct: x.astype(struct.dtype), arrays, self._structs)
         if self._transposes:
             transpose_kernels(self._model, cast)

@@ -41,13 +41,15 @@ class CompletionPacker:
     def __init__(self, config: Config, trainer: Trainer) -> None:
         model = trainer.model
         self._towers = model.shape.towers
-        rows, length, expanded_rows = config.kind.batch_shape(model.can_share_prefixes)
+        models = [model, *config.kind.other_models(trainer)]
+        rows, length, expanded_rows = config.kind.batch_shape(all(each.can_share_prefixes for each in models))
         rows = trainer.layout.plan.padded_rows(rows, trainer.microbatches)
+        can_mask = all(each.can_mask_prefixes(length) for each in models)
         self.shape = RowShape(
             rows,
             length,
             config.section(RlConfig).completions_per_row,
-            "none" if not expanded_rows else "mask" if model.can_mask_prefixes(length) else "expand",
+            "none" if not expanded_rows else "mask" if can_mask else "expand",
             (expanded_rows, config.data.max_target_length or 0),
             placeholders.row_units(self._towers, config.data),
         )

@@ -9,7 +9,6 @@ from maxdeck.engine.config.fields import (
     Amount,
     Count,
     CountOrAll,
-    Int,
     Names,
     Positive,
     Section,
@@ -65,7 +64,7 @@ class RlConfig(Section):
         Tag.SAME_RESULT,
         Tag.NOT_IN_RUN_NAME,
     )
-    num_generations: Annotated[Int, Field(ge=2)] = key(
+    num_generations: Count = key(
         8, "Completions sampled for each prompt. Advantages are computed within this group.", Tag.DATA_ORDER
     )
     num_iterations: Count = key(1, "Optimizer updates on each batch of completions.")
@@ -117,7 +116,7 @@ class RlConfig(Section):
         (), "A weight for each reward function, in their order. Empty: 1 for each."
     )
     reward_model_path: str = key(
-        "", "A Hugging Face model for sequence classification, whose score is a reward.", Tag.INPUT
+        "", "A reward model: a run of `maxdeck reward`, or a MODEL for sequence classification.", Tag.INPUT
     )
     reward_exact_answer: Positive = key(1.0, "What the math reward gives a right answer.")
     penalty_incorrect_answer: float = key(0.0, "What the math reward gives a wrong completion that marks no answer.")

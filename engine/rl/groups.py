@@ -9,7 +9,8 @@ from maxdeck.engine.rl.advantages import are_equal
 from maxdeck.engine.rl.episodes import Episode
 from maxdeck.engine.runs.rollouts import StoredCompletion, StoredGroup
 
-METRICS = ("reward", "completion_tokens", "cut_off", "equal_rewards", "failed")
+METRICS = ("completion_tokens", "cut_off", "failed")
+REWARD_METRICS = ("reward", "equal_rewards")
 ENVIRONMENT_METRICS = ("turns", "tool_calls", "tool_errors")
 
 

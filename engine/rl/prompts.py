@@ -105,7 +105,8 @@ class Prompts(Corpus):
         self._for_rewards |= _names_in_code(self._settings.environment_path)
         settings = self._settings
         has_own_rewards = settings.reward_functions_path or settings.environment_path or settings.reward_model_path
-        self._needs_answers = not has_own_rewards and settings.reward_functions != ("format",)
+        has_built_in_rewards = not has_own_rewards and (settings.reward_functions or config.kind.learns_from_rewards)
+        self._needs_answers = bool(has_built_in_rewards) and settings.reward_functions != ("format",)
         self._media = MediaReader.of(config, tokenizer, config.decode.max_prefill_predict_length)
         self._tell = cache(notice)
         self._offered = {  # MaxText's parameters.

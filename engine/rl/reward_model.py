@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,25 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxdeck.engine.checkpoints.huggingface import open_tensors
-from maxdeck.engine.checkpoints.loading import read_arrays
-from maxdeck.engine.checkpoints.opening import open_weights
 from maxdeck.engine.checkpoints.source_model import find_source
 from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.schema import Config, HardwareConfig
+from maxdeck.engine.data.chat.preference_corpus import scored_ids
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.formats.huggingface import HuggingFaceModel
 from maxdeck.engine.infer.generate import bucket, check_length
-from maxdeck.engine.infer.loading import inference_model, required_tokenizer
+from maxdeck.engine.infer.loading import load_model, required_tokenizer
 from maxdeck.engine.infer.score import BATCH_TOKENS
 from maxdeck.engine.layers.base import Context
-from maxdeck.engine.layers.state import Arrays, array_specs, bind
+from maxdeck.engine.layers.state import Arrays, bind
 from maxdeck.engine.parallel.mesh import Layout, make_mesh
 from maxdeck.engine.rl.config import RlConfig
 from maxdeck.engine.rl.episodes import Episode
-from maxdeck.engine.weight_maps.table import Ignore, Table
 
-_HEAD = "score.weight"
 _SHORTEST_ROW = 64
 
 
@@ -39,35 +33,26 @@ class RewardModel:
         path = job_config.section(RlConfig).reward_model_path
         token = job_config.model.hf_access_token.get_secret_value()
         keys = {"load_parameters_path": path, "hf_access_token": token, "dtype": job_config.compute.dtype}
+        keys["base_output_directory"] = job_config.run.base_output_directory
         config = merge_settings({}, keys)
         source = find_source(config)
-        stored = source.stored
-        tensors = open_tensors(stored) if isinstance(stored, HuggingFaceModel) and not stored.base else None
-        if tensors is None or _HEAD not in tensors.list() or tensors.list()[_HEAD].shape[0] != 1:
+        if not source.model_spec.shape.has_score:
             raise InputError(
-                f"reward_model_path={path} has no {_HEAD} with one output. Name a whole Hugging Face model for "
-                "sequence classification, or call yours from reward_functions_path."
+                f"reward_model_path={path} has no score head. Name a run of `maxdeck reward` or a Hugging Face model "
+                "for sequence classification, or call yours from reward_functions_path."
             )
-        assert isinstance(stored, HuggingFaceModel)
-        spec = source.model_spec
-        table = spec.table("hf")
-        table = Table(*table.rows, Ignore(_HEAD, "it is read separately"), optional_prefix=table.optional_prefix)
-        # Tying leaves the model without an output projection of its own, which the file does not have.
-        shape = replace(spec.shape, tied=True, logit_scale=1.0)
-        spec = replace(spec, shape=shape, family=replace(spec.family, weights={"hf": table}))
-        self._model = inference_model(config, spec, devices, Layout(make_mesh(HardwareConfig(), devices)))
-        specs = array_specs(self._model)
-        self._arrays = read_arrays(open_weights(stored, spec, specs, grows=False), specs)
-        self._head = np.asarray(tensors.read(_HEAD)[0], np.float32)
+        loaded = load_model(config, devices, Layout(make_mesh(HardwareConfig(), devices)))
+        self._model = loaded.model
+        self._arrays = loaded.arrays
         self._tokenizer = required_tokenizer(config)
-        self._pad_id = (stored.config() or {}).get("pad_token_id")
+        self._pad_id = config.model.architecture.get("pad_token_id")
         self._compiled = jax.jit(self.reward_model_scores, out_shardings=self._model.build.layout.replicated)
 
     def reward_model_scores(self, arrays: Arrays, tokens: Array, last: Array) -> Array:
         """Returns each row's score at its `last` token. The causal mask hides the padding after it."""
         ctx = Context(tokens, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), jnp.ones_like(tokens))
-        hidden = bind(self._model, arrays)(ctx).hidden[jnp.arange(len(tokens)), last]
-        return (hidden * self._head).sum(-1)
+        model = bind(self._model, arrays)
+        return model.scores(model(ctx).hidden[jnp.arange(len(tokens)), last])
 
     def __call__(self, episodes: Sequence[Episode]) -> list[float]:
         """Returns each episode's score. Texts of similar length are batched together."""
@@ -91,7 +76,7 @@ class RewardModel:
         return scores.tolist()
 
     def _ids(self, episode: Episode) -> list[int]:
-        """Returns the conversation's tokens up to the last that is not padding, where transformers reads the score."""
+        """Returns the conversation's tokens, up to the one at which the score is read."""
         messages = [*episode.prompt.given_messages, *episode.turns]
         tokenizer: Any = self._tokenizer
         try:
@@ -100,7 +85,4 @@ class RewardModel:
             )
         except ValueError as error:
             raise InputError(f"{episode.prompt.where}: in the reward model, {error}. Use another one.") from error
-        ids = tokenizer.encode(text)
-        while len(ids) > 1 and ids[-1] == self._pad_id:
-            ids.pop()
-        return ids or [0]
+        return scored_ids(tokenizer.encode(text), self._pad_id)

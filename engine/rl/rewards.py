@@ -100,7 +100,8 @@ def reward_functions(config: Config, has_environment: bool) -> dict[str, Reward]
     known = BUILT_IN | offered | others
     if unknown := [name for name in config.section(RlConfig).reward_functions if name not in known]:
         raise InputError(f"In reward_functions, {unknown[0]} is not one of {short_list(known, 12)}.")
-    return {name: known[name] for name in config.section(RlConfig).reward_functions or own or BUILT_IN}
+    defaults = BUILT_IN if config.kind.learns_from_rewards else {}
+    return {name: known[name] for name in config.section(RlConfig).reward_functions or own or defaults}
 
 
 class _WatchedText(str):

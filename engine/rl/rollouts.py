@@ -23,7 +23,7 @@ from maxdeck.engine.rl.collector import Collector, StartedGroup
 from maxdeck.engine.rl.config import RlConfig
 from maxdeck.engine.rl.episodes import Episode, Player
 from maxdeck.engine.rl.evaluation import evaluation_sums
-from maxdeck.engine.rl.groups import ENVIRONMENT_METRICS, METRICS, Group
+from maxdeck.engine.rl.groups import ENVIRONMENT_METRICS, METRICS, REWARD_METRICS, Group
 from maxdeck.engine.rl.prompt_order import PromptOrder
 from maxdeck.engine.rl.prompts import Prompt, Prompts
 from maxdeck.engine.rl.reward_model import RewardModel
@@ -65,12 +65,14 @@ class Rollouts:
         file = self._player.file
         reward_model = RewardModel(config, actor.local_devices) if settings.reward_model_path else None
         self.rewards = Rewards(config, self._sample, self._sample_ids, bool(file and file.gives_rewards), reward_model)
-        notice(self.rewards.describe())
+        if self.rewards.functions:
+            notice(self.rewards.describe())
         if file and file.tools:
             notice(f"The model's tools are {', '.join(tool.name for tool in file.tools)}.")
         if settings.off_policy_steps and not (file or settings.has_own_sampler_devices):
             notice("Without tools, off_policy_steps saves time only if the sampler has devices of its own.")
         self._metrics = [
+            *(REWARD_METRICS if self.rewards.functions else ()),
             *METRICS,
             *(ENVIRONMENT_METRICS if file else ()),
             *(["staleness"] if settings.off_policy_steps else ()),
@@ -244,7 +246,9 @@ class Rollouts:
             return
         step = self._unlogged[0].step
         first = self._unlogged[0].completions[0]
-        text = f"{first.text[:_SHOWN_CHARACTERS]}\n[reward {np.nan if first.reward is None else first.reward:.3g}]"
+        text = first.text[:_SHOWN_CHARACTERS]
+        if self.rewards.functions:
+            text += f"\n[reward {np.nan if first.reward is None else first.reward:.3g}]"
         self._log.emit("sample", name="completion", step=step, prompt=self._shown_prompt, text=text)
         if hosts.is_first():
             self._writer.write(self._log.run, step, self._unlogged)
@@ -252,6 +256,8 @@ class Rollouts:
 
     def rehearse(self, state: TrainState, count: int) -> Iterator[list[Group]]:
         """Yields the groups of the next `count` prompts, a batch at a time, and trains on none."""
+        if not self.rewards.functions:
+            raise InputError("--rehearse reports on the rewards, and this job has none. Remove it.")
         count = min(count, len(self._order))
         step = int(state.step)
         self._actor.load(state, step)
@@ -265,10 +271,26 @@ class Rollouts:
 
     def evaluate(self, state: TrainState) -> Iterator[Any]:
         """Yields a result like `Trainer.eval_step`'s for each batch of evaluation prompts."""
+        tries = self._settings.num_eval_passes
+        for groups in self._evaluation_groups(state, tries, self._sampling if tries > 1 else Sampling()):
+            yield evaluation_sums(self.rewards, groups)
+
+    def evaluation_batches(self, state: TrainState) -> Iterator[Any]:
+        """Yields batches like those for training, without advantages, of completions of the evaluation prompts."""
+        for groups in self._evaluation_groups(state, self._settings.num_generations, self._sampling):
+            completions = [
+                Completion(episode.prompt.ids, episode.tokens, episode.logprobs, 0.0, group.metrics(index))
+                for group in groups
+                for index, episode in enumerate(group.episodes)
+                if not episode.error
+            ]
+            metrics = [name for name in self._metrics if name != "staleness"]
+            yield to_devices(self._packer(completions, metrics), self._job.layout, self._job.trainer.microbatches)
+
+    def _evaluation_groups(self, state: TrainState, tries: int, sampling: Sampling) -> Iterator[list[Group]]:
         config = self._job.config
         corpus = self._job.dataset.held_out
         assert isinstance(corpus, Prompts)
-        tries = self._settings.num_eval_passes
         limit = config.run.eval_steps * self._batch_prompts
         prompts = itertools.islice(filter(None, map(corpus.prompt, range(len(corpus)))), limit if limit > 0 else None)
         step = int(state.step)
@@ -276,5 +298,4 @@ class Rollouts:
         for number in itertools.count():
             if not (some := [*itertools.islice(prompts, max(1, config.batch.global_batch_size // tries))]):
                 return
-            started = self._collector.start(some, tries, self._sampling if tries > 1 else Sampling(), -1 - number)
-            yield evaluation_sums(self.rewards, self._collector.finish(started, step))
+            yield self._collector.finish(self._collector.start(some, tries, sampling, -1 - number), step)

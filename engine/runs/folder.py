@@ -124,6 +124,8 @@ def settings_name(config: "Config") -> str:
     }
     if config.compute.quantization:
         identity["quantization"] = config.compute.quantization
+    if config.run.objective_path:
+        identity["objective"] = config.run.objective_path
     if losses := config.losses.model_dump(exclude_defaults=True):
         identity["losses"] = losses
     if diloco := config.diloco.model_dump(exclude_defaults=True, exclude=ignored):

@@ -21,7 +21,7 @@ from maxdeck.engine.suite.expectations import Expectation, read_expectation
 from maxdeck.engine.suite.inputs import families
 
 BUILT_IN = templates.FOLDER / "suites"
-TRAINING = ("train", "sft", "dpo", "distill", "rl", "launch")
+TRAINING = ("train", "sft", "dpo", "kto", "reward", "distill", "rl", "launch")
 COMMANDS = (
     *(*TRAINING, "convert", "inspect", "verify", "generate", "decode", "score", "eval"),
     *("data", "mesh", "compile", "bench", "config", "doctor"),

@@ -26,7 +26,7 @@ from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.resource_usage import host_memory
 from maxdeck.engine.runs.summary import UNSAVED
 from maxdeck.engine.storage.backoff import Backoff
-from maxdeck.engine.text import duration, size, with_finite_numbers
+from maxdeck.engine.text import duration, size
 from maxdeck.engine.train.relocator import Relocator
 from maxdeck.engine.train.saved_state import stored_form
 from maxdeck.engine.train.step import Trainer, TrainState
@@ -118,7 +118,7 @@ class RetryPolicy:
             )
 
 
-Occasion = Literal["local", "timed", "midway", "last"]
+Occasion = Literal["local", "timed", "best", "midway", "last"]
 
 
 def _saved_structs(trainer: Trainer) -> list[jax.ShapeDtypeStruct]:
@@ -230,15 +230,17 @@ class Saver:
         step: int,
         state: TrainState,
         data_position: Mapping[str, Any],
-        metrics: dict[str, float | None],
+        measured: Mapping[str, Any],
         recent_values: list[list[float] | None],
         occasion: Occasion,
     ) -> None:
         """Starts a save. For the occasion "last" it also waits, with retries, until the save has succeeded."""
         groups, record, files = stored_form(self._specs, state, data_position)
-        record |= {**self._record, "metrics": with_finite_numbers(metrics, lambda _: None)}
+        record |= {**self._record, **measured}
         files |= self._newer_files
         record["timed"] = occasion == "timed"
+        if occasion == "best":
+            record["saved_as_best"] = True
         record.setdefault("recent_steps", {"values": recent_values})  # For a later job that turns the spike guard on.
         if occasion == "local":
             self._writers["local"].save(step, groups, record | {"local": self._local_mark}, files)
@@ -246,7 +248,7 @@ class Saver:
             self._save_with_retries(step, partial(self._start, step, groups, record, files))
         elif hosts.from_first(hosts.is_first() and self._may_start(step)):
             self._start(step, groups, record, files)
-        elif occasion == "midway":  # It was put off, and its retry must be kept like it.
+        elif occasion != "timed":  # It was put off, and its retry must be kept like it.
             self._is_timed = False
         if not self.config.async_checkpointing:
             self.wait()

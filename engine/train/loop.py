@@ -10,6 +10,7 @@ from maxdeck.engine.data.loader.prefetch import BatchSource
 from maxdeck.engine.errors import InputError, JobError, LoaderError
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.summary import PAUSED
+from maxdeck.engine.text import with_finite_numbers
 from maxdeck.engine.train.checkpointing import Occasion, Saver
 from maxdeck.engine.train.control import Requests
 from maxdeck.engine.train.evaluator import Evaluator
@@ -62,7 +63,7 @@ class Loop:
         done = first
         self.layer_monitor.start(first, self.trainer.compile_seconds)
         try:
-            if done == 0:
+            if done == 0 and self.evaluator.is_due(0):
                 self.evaluate(state, done)
             self.resume_steps()
             waited = 0.0
@@ -80,7 +81,7 @@ class Loop:
                 done += 1
                 self.between_steps(state, done)
                 state = self.steer(self, state, done)
-                if done == self.steps:
+                if done == self.steps or self.evaluator.key_that_stops:
                     batch = None
                 elif not stop.reason:
                     batch, waited = self.next_batch(state)
@@ -106,16 +107,20 @@ class Loop:
         if self.evaluator.is_due(done) or is_paused:
             self.evaluate(state, done)
             self.resume_steps()
-        saves = self.requests.poll(done - 1, self.saver.automatic_request(), is_last=done == self.steps)
-        if is_paused and done < self.steps:
+        is_last = done == self.steps or bool(self.evaluator.key_that_stops)
+        is_best = self.saver.config.load_best_checkpoint and self.evaluator.best_step == done
+        saves = self.requests.poll(done - 1, self.saver.automatic_request(), is_last=is_last)
+        if is_paused and not is_last:
             self.requests.stop.reason = self.requests.stop.reason or PAUSED
         if self.saver.is_due(done - 1) or any(not request.is_timed for request in saves):
             if self.saver.config.ranks_by_evaluation:
                 self.evaluate(state, done)
             self.save(state, done - 1, "midway")
-        elif saves and done != self.steps and not self.requests.stop.reason:
+        elif is_best:
+            self.save(state, done - 1, "midway" if is_last else "best")
+        elif saves and not is_last and not self.requests.stop.reason:
             self.save(state, done - 1, "timed")
-        elif self.saver.is_due_locally(done - 1) and done != self.steps:
+        elif self.saver.is_due_locally(done - 1) and not is_last:
             self.save(state, done - 1, "local")
 
     def next_batch(self, state: TrainState) -> tuple[Any, float]:
@@ -145,7 +150,8 @@ class Loop:
         if self.saver.config.enable_checkpointing:
             self.log.emit("state", state="saving")
             metrics = {"loss": self.meter.last_loss, "eval_loss": self.evaluator.losses.get(step + 1)}
-            self.saver.save(step, state, self.position, metrics, [*self.meter.recent], occasion)
+            record = {"metrics": with_finite_numbers(metrics, lambda _: None), **self.evaluator.history.record()}
+            self.saver.save(step, state, self.position, record, [*self.meter.recent], occasion)
         if occasion != "last":
             self.resume_steps()
 

@@ -16,7 +16,7 @@ from maxdeck.engine.config.recovery import RecoveryConfig
 from maxdeck.engine.data.loader.batches import rows_and_known
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, arrays_of, bind, quantized_struct
-from maxdeck.engine.objectives.objective import Objective, Stats, Terms
+from maxdeck.engine.objectives.objective import NeedsWholeBatch, Objective, Stats, SumOverBatch, Terms
 from maxdeck.engine.parallel.allocator import keep_freed_memory
 from maxdeck.engine.parallel.compilation_cache import with_scopes_in_cache_key
 from maxdeck.engine.parallel.mesh import Layout
@@ -155,10 +155,11 @@ class Trainer:
         Each loss term is divided by its count over the global batch, so the gradient does not depend on the split.
         """
         counts = self.objective.weights(batch)
+        objective = self._objective_for(state, frozen, batch, self._sum_over_microbatches)
 
         def microbatch_loss(weights: Arrays, microbatch: Any, key: Array) -> tuple[Array, Any]:
             model = bind(self.model, weights | state.buffers)
-            sums, stats = self.objective.loss(model, frozen, microbatch, key, self._objective_step(state))
+            sums, stats = objective.loss(model, frozen, microbatch, key, self._objective_step(state))
             return jnp.stack([total / jnp.maximum(counts[term], 1) for term, total in sums.items()]).sum(), stats
 
         def differentiate(microbatch: Any, index: Array) -> Any:
@@ -173,15 +174,21 @@ class Trainer:
     def _apply(self, state: TrainState, frozen: Any, gradients: Arrays) -> tuple[Arrays, Slots, Arrays]:
         return self.optimizer.update(state.weights, state.slots, gradients, state.step, state.hyperparameters)
 
+    def _objective_for(self, state: TrainState, frozen: Any, batch: Any, summed: SumOverBatch) -> Objective:
+        if not isinstance(self.objective, NeedsWholeBatch):
+            return self.objective
+        return self.objective.for_batch(bind(self.model, state.weights | state.buffers), frozen, batch, summed)
+
     def _objective_step(self, state: TrainState) -> Array:
         return state.step / jnp.maximum(state.hyperparameters.steps, 1) if self.passes_progress else state.step
 
     def eval_step(self, state: TrainState, frozen: Any, batch: Any) -> tuple[Terms, Terms, dict[str, Any]]:
         """Returns each loss term's sum and count, and the sums and counts of the objective's other averages."""
         model = bind(self.model, state.weights | state.buffers)
+        objective = self._objective_for(state, frozen, batch, self._sum_over_batch)
 
         def of_part(part: Any, _: Array) -> tuple[Terms, dict[str, Any]]:
-            sums, stats = self.objective.loss(model, frozen, part, None, self._objective_step(state))
+            sums, stats = objective.loss(model, frozen, part, None, self._objective_step(state))
             return sums, stats.averaged
 
         sums, averaged = self._sum_over_batch(of_part, batch)

@@ -2,4 +2,4 @@
 #
 #   maxdeck distill model_name=smollm2-135m teacher_overrides.load_parameters_path=MODEL dataset_path=some.txt
 base_config: base.yml
-learning_rate: 2e-4
+default_learning_rate: 2e-4

@@ -3,4 +3,4 @@
 #   maxdeck dpo load_parameters_path=HuggingFaceTB/SmolLM2-135M-Instruct dataset_path=pairs.jsonl
 base_config: base.yml
 use_dpo: true
-learning_rate: 1e-6
+default_learning_rate: 1e-6

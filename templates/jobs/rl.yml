@@ -5,5 +5,5 @@ base_config: base.yml
 use_rl: true
 max_target_length: 1024
 max_prefill_predict_length: 256  # The rest of a row is for the completion.
-learning_rate: 3e-6
+default_learning_rate: 3e-6
 adam_b2: 0.99

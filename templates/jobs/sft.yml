@@ -5,4 +5,4 @@
 # `maxdeck data preview sft.yml ...` shows which tokens are learned.
 base_config: base.yml
 use_sft: true
-learning_rate: 2e-5
+default_learning_rate: 2e-5

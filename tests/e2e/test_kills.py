@@ -92,6 +92,9 @@ def test_many_kills():
         "sft enable_lora=true weight_quantization=nf4",
         "dpo",
         "dpo precompute_reference=true enable_lora=true",
+        "kto enable_lora=true use_dora=true lora_dropout=0.1 gradient_accumulation_steps=2",
+        "reward gradient_accumulation_steps=2",
+        "distill --on-policy teacher_overrides.load_parameters_path=other max_prefill_predict_length=30",
         "distill use_sft=true teacher_overrides.load_parameters_path=other",
         "rl num_generations=2 num_iterations=3 grpo_beta=0.1 max_prefill_predict_length=30 reward_functions_path=n.py",
     ],
@@ -100,9 +103,9 @@ def test_post_training_survives_kill_9_on_a_mesh(job):
     from references import save_chat_model
 
     save_chat_model("model"), save_chat_model("other", seed=1)
-    write_jsonl(
-        "rows.jsonl", ({"prompt": f"{n}?", "completion": "Yes", "chosen": "Yes", "rejected": "No"} for n in range(99))
-    )
+    answers = {"completion": "Yes", "chosen": "Yes", "rejected": "No"}
+    labels = [{"label": n % 2} if job.startswith("kto") else {} for n in range(99)]
+    write_jsonl("rows.jsonl", ({"prompt": f"{n}?", **answers, **label} for n, label in enumerate(labels)))
     Path("n.py").write_text("def long(completions):\n    return [*map(len, map(str.encode, completions))]")
     arguments = [
         *job.split(),

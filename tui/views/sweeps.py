@@ -38,6 +38,8 @@ _JOBS = {
     "train": "Pretrain or fine-tune on text",
     "sft": "Fine-tune on conversations",
     "dpo": "Train on preference pairs",
+    "kto": "Train on labelled answers",
+    "reward": "Train a reward model",
     "distill": "Distill a teacher",
     "rl": "Reinforcement learning",
 }

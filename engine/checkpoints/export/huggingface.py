@@ -98,7 +98,7 @@ def _config(export: Export) -> dict[str, Any]:
     if predictors := export.model_spec.shape.predictors:
         config["num_nextn_predict_layers"] = predictors
     file = architecture.preset_file_of(source)
-    if file and file.transformers_class:
+    if file and file.transformers_class and not export.model_spec.shape.has_score:
         config["architectures"] = [file.transformers_class]
     # Left out, these would take transformers' defaults, which belong to some other tokenizer.
     stop_ids = export.stop_ids[0] if len(export.stop_ids) == 1 else export.stop_ids or None

@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.adapters import AdaptedReader
+from maxdeck.engine.checkpoints.adapters import AdaptedReader, output_norms
 from maxdeck.engine.checkpoints.export.huggingface import file_pieces, for_transformers_4_and_5
 from maxdeck.engine.checkpoints.export.model import Export
 from maxdeck.engine.checkpoints.huggingface import RenamedReader, text_model_name
@@ -65,6 +66,7 @@ class PeftExport:
         self._parameters: list[str] = []
         self._token_ids: dict[str, list[int]] = {}
         self._is_conv1d = False
+        self._is_dora = any(map(adapted.has_gains, shapes))
         links = [link for link in links if not link.ours[0].startswith(MTP_PREFIX)]  # transformers has no MTP layers.
         self._saved = {_module_of(name) for link in links if self._is_saved_whole(link) for name in self._names(link)}
         for link in links:
@@ -115,6 +117,20 @@ class PeftExport:
             self._token_ids[names[0].split(".")[-2]] = ids
         elif any(map(adapted.rank, link.ours)):
             self._add_factors(link, names)
+            if self._is_dora:
+                self._add_magnitudes(link, names)
+
+    def _add_magnitudes(self, link: Link | ConcatenatedLink, names: list[str]) -> None:
+        """Adds DoRA's magnitudes, which are the norms of the merged weights."""
+        if names[0] in self._parameters:
+            raise InputError(f"PEFT has no DoRA for {link.theirs}. Use --to hf --merge-lora.")
+        found = pieces(link, self._specs)
+        theirs = np.zeros(sum(len(piece.places) for piece in found), np.float32)
+        for piece in found:
+            spec = self._specs[piece.weight]
+            norms = output_norms(partial(self._adapted.read, piece.weight), spec.layer_shape, spec.input_axes)
+            theirs[piece.places] = np.copysign(norms, self._adapted.gains(piece.weight)).flat[piece.outputs]
+        self._arrays |= {f"{PREFIX}{_module_of(name)}.lora_magnitude_vector": theirs for name in names}
 
     def _add_factors(self, link: Link | ConcatenatedLink, names: list[str]) -> None:
         found = []
@@ -151,9 +167,9 @@ class PeftExport:
         usual = Counter(self._ranks.values()).most_common(1)[0][0]
         others = {target: rank for target, rank in self._ranks.items() if rank != usual}
         outermost = [name for name in self._saved if not any(name.startswith(f"{other}.") for other in self._saved)]
-        settings = {
+        settings: dict[str, Any] = {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": "SEQ_CLS" if self._model_spec.shape.has_score else "CAUSAL_LM",
             "r": usual,
             "lora_alpha": scale * usual,
             "target_modules": sorted(self._modules),
@@ -165,6 +181,8 @@ class PeftExport:
         }
         if self._has_text_class and self._modules:  # A list would match by suffix, and so inside the towers too.
             settings["target_modules"] = "|".join(sorted(self._modules))
+        if self._is_dora:
+            settings["use_dora"] = True
         if self._parameters:
             settings["target_parameters"] = sorted(self._parameters)
         if self._model_spec.shape.tied and self._adapted.replaces(TOKEN_TABLES[0]):

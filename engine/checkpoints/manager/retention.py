@@ -24,6 +24,8 @@ class _Facts(NamedTuple):
     metric: float | None = None
     is_timed: bool = False
     size: int = 0
+    eval_loss: float | None = None
+    is_saved_as_best: bool = False  # It was saved only for its evaluation loss, and goes when another is better.
 
 
 class RetentionPolicy:
@@ -59,9 +61,13 @@ class RetentionPolicy:
     def _steps_to_keep(self, steps: Sequence[int]) -> set[int]:
         config = self._config
         timed = [step for step in steps if self._facts(step).is_timed]
-        regular = [step for step in steps if not self._facts(step).is_timed]
+        regular = [step for step in steps if not (self._facts(step).is_timed or self._facts(step).is_saved_as_best)]
         pins = entries(self._folder.parent / _PINS) if timed else {}
         kept = {step for step in timed if str(step) in pins}
+        evaluated = [(loss, step) for step in steps if (loss := self._facts(step).eval_loss) is not None]
+        if config.load_best_checkpoint and evaluated:
+            kept.add(min(evaluated)[1])
+        kept.update([step for step in steps if self._facts(step).is_saved_as_best][-1:])
         if config.checkpoint_keep_period:
             kept |= {step for step in steps if step % config.checkpoint_keep_period == 0}
         newest_timed = timed[-TIMED_CHECKPOINTS_KEPT:]
@@ -79,8 +85,14 @@ class RetentionPolicy:
     def _read_facts(self, step: int) -> _Facts:
         with suppress(DamagedCheckpointError):
             record = read_record(self._folder / str(step))
-            metric = record.get("metrics", {}).get(self._config.best_checkpoint_metric)
-            return _Facts(metric, record.get("timed", False), sum(size for size, _ in record["files"].values()))
+            metrics = record.get("metrics", {})
+            return _Facts(
+                metric=metrics.get(self._config.best_checkpoint_metric),
+                is_timed=record.get("timed", False),
+                size=sum(size for size, _ in record["files"].values()),
+                eval_loss=metrics.get("eval_loss"),
+                is_saved_as_best=record.get("saved_as_best", False),
+            )
         return _Facts()
 
 

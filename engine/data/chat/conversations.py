@@ -1,4 +1,4 @@
-"""Reads rows of any known layout as conversations, for SFT, DPO, distillation and RL.
+"""Reads rows of any known layout as conversations, for SFT, DPO, KTO, distillation and RL.
 
 layouts.py has the names of the fields. A ValueError says what is wrong with the row.
 """
@@ -196,6 +196,18 @@ class RowReader:
                 raise _no_prompt(fields)
         return texts
 
+    def labelled(self, fields: Fields) -> tuple[Conversation, bool]:
+        """Reads a row for KTO: a conversation of which only the last reply counts, and whether that is desirable."""
+        name = next(iter(fields.filled(layouts.DESIRABLE)), None)
+        if name is None:
+            fix = "run `maxdeck dpo` on pairs" if fields.name("chosen") else "make that field with row_template"
+            raise fields.expected("a label that is true or false", fix)
+        is_desirable = as_boolean(fields.take(name, "whether it is desirable"), name)
+        conversation = self.example(fields)
+        if not isinstance(conversation, Conversation):
+            raise _no_prompt(fields)
+        return conversation._replace(learned=conversation.learned[-1:]), is_desirable
+
     def prompt(self, fields: Fields, for_rewards: Collection[str]) -> tuple[Conversation, Any]:
         """Reads a row for RL: its prompt, and any reference answer. Reward code reads the fields `for_rewards`."""
         _require_no_media(fields, for_rewards)
@@ -232,8 +244,8 @@ def _require_no_media(fields: Fields, allowed: Collection[str] = ()) -> None:
     for name in fields.filled(MEDIA_COLUMNS):
         if name not in allowed:
             raise ValueError(
-                f"the model would not see the row's {name}. That needs SFT or RL with use_multimodal=true. To train "
-                f"without it, set ignored_columns={name}"
+                f"the model would not see the row's {name}. That needs SFT, DPO or RL with use_multimodal=true. To "
+                f"train without it, set ignored_columns={name}"
             )
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from maxdeck.engine.layers.prefixes import Prefixes
 
 Sharing = Literal["none", "mask", "expand"]  # How the model's layers read a shared prefix.
-_SEGMENTS_WITH_SHARING = 64
+MOST_SEQUENCES = 64  # In a row whose sequences share prefixes.
 
 
 class RowShape(NamedTuple):
@@ -26,7 +26,7 @@ class RowShape(NamedTuple):
     @property
     def most_sequences(self) -> int:
         """Returns the most sequences in a row."""
-        return self.segments if self.sharing == "none" else max(_SEGMENTS_WITH_SHARING, self.expanded[0])
+        return self.segments if self.sharing == "none" else max(MOST_SEQUENCES, self.expanded[0])
 
 
 class SequenceSize(NamedTuple):
@@ -65,6 +65,10 @@ class _Row:
             and (is_shared or self.media + size.media <= self.shape.media)
             and self._expanded_row(size) is not None
         )
+
+    def copy(self) -> "_Row":
+        expanded_lengths = {number: [*lengths] for number, lengths in self.expanded_lengths.items()}
+        return replace(self, media=+self.media, prefix_starts={**self.prefix_starts}, expanded_lengths=expanded_lengths)
 
     def add(self, size: SequenceSize, number: int) -> Placement:
         shared = size.prefix_length if size.prefix in self.prefix_starts else 0
@@ -116,6 +120,34 @@ def place(sizes: Sequence[SequenceSize], shape: RowShape, order: Sequence[int]) 
             latest = next(number for number, row in enumerate(rows) if row.has_room(size))
         placements[index] = rows[latest].add(size, order[latest])
     return [placements[index] for index in range(len(sizes))]
+
+
+def place_together(
+    examples: Sequence[Sequence[SequenceSize]], shape: RowShape, order: Sequence[int]
+) -> list[list[Placement]]:
+    """Works like `place`, and gives the sequences of each example adjacent segments of one row.
+
+    Each example must fit an empty row, and must have a prefix of its own.
+    """
+    rows = [_Row(shape) for _ in order]
+
+    def tokens(sizes: Sequence[SequenceSize]) -> int:
+        shared = 0 if shape.sharing == "none" else sum(size.prefix_length for size in sizes[1:])
+        return sum(size.length for size in sizes) - shared
+
+    def first_fit(sizes: Sequence[SequenceSize]) -> list[Placement]:
+        most_used = shape.length - tokens(sizes)
+        for number in (number for number, row in enumerate(rows) if row.used <= most_used):
+            trial = rows[number].copy()
+            found = [trial.add(size, order[number]) for size in sizes if trial.has_room(size)]
+            if len(found) == len(sizes):
+                rows[number] = trial
+                return found
+        raise AssertionError("An example fits no row.")
+
+    longest_first = sorted(range(len(examples)), key=lambda index: -tokens(examples[index]))
+    placements = {index: first_fit(examples[index]) for index in longest_first}
+    return [placements[index] for index in range(len(examples))]
 
 
 def prefixes_of(placements: Sequence[Placement], shape: RowShape) -> Prefixes | None:

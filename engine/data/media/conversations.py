@@ -1,5 +1,6 @@
 """Reads conversations that hold images, video or audio."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,10 +9,19 @@ from typing import Any
 import numpy as np
 
 from maxdeck.engine.config.schema import Config, DataConfig
-from maxdeck.engine.data.chat.attachments import COLUMNS, Attachment, attachment, with_parts_marked, with_spare_marked
+from maxdeck.engine.data.chat.attachments import (
+    COLUMNS,
+    MARK,
+    Attachment,
+    attachment,
+    mark,
+    with_parts_marked,
+    with_spare_marked,
+)
 from maxdeck.engine.data.chat.conversations import Conversation
 from maxdeck.engine.data.chat.fields import Fields, nested, normalized
 from maxdeck.engine.data.chat.messages import holds_messages
+from maxdeck.engine.data.chat.preference_corpus import PreferenceCorpus, side_by_side
 from maxdeck.engine.data.chat.sft_corpus import ChatCorpus
 from maxdeck.engine.data.loader.packing import Row
 from maxdeck.engine.data.media.placeholders import (
@@ -25,7 +35,7 @@ from maxdeck.engine.data.media.placeholders import (
     units_of,
 )
 from maxdeck.engine.data.readers.paths import DataFile
-from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer
+from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, common_length
 from maxdeck.engine.layers.multimodal.towers import Media
 
 
@@ -104,16 +114,20 @@ class MediaChatCorpus(ChatCorpus):
         tokens = self._rendered(
             conversation, fields, lambda text: self._reader.filled(text, media), learns_all=not self._only_replies
         )
-        document = _holding(tokens, placed(tokens[:, 0], in_order(conversation.messages, media)))
-        for each in document.media:
-            document[each.places, 1] = 0
-        within = _holding(tokens, [each for each in document.media if each.places[-1] < self._length])
+        own = placed(tokens[:, 0], in_order(conversation.messages, media))
+        for each in own:
+            tokens[each.places, 1] = 0
+        return self._with_media(tokens, own)
+
+    def _with_media(self, tokens: np.ndarray, media: Sequence[PlacedMedia]) -> np.ndarray:
+        """Attaches media to a document's tokens, and refuses more than a row can hold."""
+        within = _holding(tokens, [each for each in media if each.places[-1] < self._length])
         if over := next(iter(_units([within]) - self._capacity), None):
             needed = _units([within])[over] * dict(self._reader.towers)[over].unit_tokens
             raise ValueError(
                 f"its media needs room for {needed} tokens. Raise max_media_tokens_per_seq, or lower max_image_tokens"
             )
-        return document
+        return _holding(tokens, media)
 
     def _marked(self, fields: Fields, folder: Path) -> tuple[Conversation, list[Attachment]]:
         config = self._reader.config
@@ -122,3 +136,41 @@ class MediaChatCorpus(ChatCorpus):
         if not isinstance(conversation, Conversation):
             raise ValueError("with use_multimodal=true a row must be a conversation. Fix or remove it")
         return conversation._replace(messages=with_spare_marked(conversation.messages, found, spare, config)), found
+
+
+class MediaPreferenceCorpus(MediaChatCorpus, PreferenceCorpus):
+    """Reads preference pairs whose prompts hold media, which are stored once for both sides."""
+
+    def _tokens(self, fields: Fields, folder: Path) -> np.ndarray:
+        config = self._reader.config
+        found, spare = take_attachments(fields, config, folder)
+        for name in [name for name in fields.row if name not in fields.uses]:
+            fields.row[name] = _with_first_marks(fields.row[name], found)
+        both = []
+        for side in self._row_reader.pair(fields):
+            if not isinstance(side, Conversation):
+                raise ValueError("with use_multimodal=true a pair needs a prompt of its own. Fix or remove the row")
+            both.append(side._replace(messages=with_spare_marked(side.messages, [*found], spare, config)))
+        media = self._reader.prepared([*found, *spare])
+        sides = self._conversations(both, fields, lambda text: self._reader.filled(text, media))
+        chosen, rejected = (
+            placed(x[:, 0], in_order(each.messages, media)) for x, each in zip(sides, both, strict=True)
+        )
+        prompt_length = common_length(*(side[: side[:, 1].argmax() or None, 0].tolist() for side in sides))
+        is_same = [each.digest for each in chosen] == [each.digest for each in rejected]
+        if not is_same or any(each.places[-1] >= prompt_length for each in (*chosen, *rejected)):
+            raise ValueError("a pair's media must be in the prompt that both answers share. Fix or remove the row")
+        return self._with_media(side_by_side(sides), chosen)
+
+
+def _with_first_marks(value: Any, found: Sequence[Attachment]) -> Any:
+    """Gives equal attachments the same marker, since two whole conversations each have the prompt's."""
+    if isinstance(value, list):
+        return [_with_first_marks(each, found) for each in value]
+    if isinstance(value, dict):
+        return {name: _with_first_marks(each, found) for name, each in value.items()}
+
+    def first_mark(match: re.Match[str]) -> str:
+        return mark(found.index(found[int(match[1])])) if int(match[1]) < len(found) else match[0]
+
+    return MARK.sub(first_mark, value) if isinstance(value, str) else value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
@@ -58,8 +58,12 @@ class DistillConfig(Section):
     distill_beta_end: Amount | None = key(None, "The value of distill_beta at the last step. Auto: unchanged.")
     distill_beta_schedule: Schedule = key("constant", "The schedule from distill_beta to distill_beta_end.")
     distill_feature_loss_type: Literal["cosine", "l2"] = key("cosine", "The distance that the feature loss measures.")
-    distill_divergence: Literal["forward", "reverse"] = key(
-        "forward", "forward is KL(teacher || student), and reverse is KL(student || teacher)."
+    distill_divergence: Literal["forward", "reverse", "jsd"] = key(
+        "forward",
+        "forward is KL(teacher || student), reverse is KL(student || teacher), and jsd is Jensen-Shannon.",
+    )
+    distill_jsd_beta: Annotated[float, Field(gt=0, lt=1)] = key(
+        0.5, "The teacher's share of the mixture in jsd. Near 0 it acts like forward, and near 1 like reverse."
     )
     learn_to_init_mode: bool = key(
         False, "Derive the student's weights from the teacher's, through trained linear maps.", Tag.OPTIMIZER_STATE
@@ -89,19 +93,19 @@ class Distill(Sft):
     takes_custom_objective = False
 
     @property
-    def settings(self) -> DistillConfig:
+    def distill_settings(self) -> DistillConfig:
         """Returns this kind's keys."""
         return self.config.section(DistillConfig)
 
     @property
     def is_selected(self) -> bool:
         """Returns whether the keys name a teacher or its cached logits."""
-        return bool(self.settings.teacher_overrides or self.settings.offline_data_dir)
+        return bool(self.distill_settings.teacher_overrides or self.distill_settings.offline_data_dir)
 
     @property
     def teacher_path(self) -> str:
         """Returns the teacher's MODEL argument, which is empty if only its cached logits are named."""
-        return str(self.settings.teacher_overrides.get("load_parameters_path") or "")
+        return str(self.distill_settings.teacher_overrides.get("load_parameters_path") or "")
 
     def teacher_config(self) -> Config:
         """Returns the config that teacher_overrides describes."""
@@ -112,13 +116,15 @@ class Distill(Sft):
             "hf_access_token": self.config.model.hf_access_token.get_secret_value(),
         }
         try:
-            return merge_settings({}, shared | self.settings.teacher_overrides).require_language_model(self.title)
+            return merge_settings({}, shared | self.distill_settings.teacher_overrides).require_language_model(
+                self.title
+            )
         except InputError as error:
             raise InputError(*(f"In teacher_overrides: {problem}" for problem in error.problems)) from error
 
     def problems(self) -> Iterator[str]:
         """Yields the conflicts among the teacher, its cache, learn_to_init_mode and the schedules."""
-        settings = self.settings
+        settings = self.distill_settings
         if settings.teacher_overrides and not self.teacher_path:
             yield "The teacher has no weights. Set teacher_overrides.load_parameters_path."
         if settings.offline_data_dir and settings.compares_hidden:
@@ -137,15 +143,16 @@ class Distill(Sft):
 
     def problems_if_unselected(self) -> Iterator[str]:
         """Refuses distillation keys without a teacher."""
-        if given := self.settings.changed_keys():
+        if given := self.distill_settings.changed_keys():
             yield f"{given[0]} needs a teacher. Set teacher_overrides.load_parameters_path, or remove it."
 
     def unused_keys(self) -> list[str]:
         """Returns the keys of features that are off, and the teacher's keys that the student's settings replace."""
         from maxdeck.engine.config.schema import SECTION_OF
 
-        settings = self.settings
+        settings = self.distill_settings
         is_used = {"distill_top_k": settings.offline_data_dir, "distill_feature_loss_type": settings.compares_hidden}
+        is_used["distill_jsd_beta"] = settings.distill_divergence == "jsd"
         unused = [name for name in settings.changed_keys() if not is_used.get(name, True)]
         teachers_own = ("weight_quantization", "tokenizer_path", "base_output_directory")
         for name in settings.teacher_overrides:
@@ -157,7 +164,7 @@ class Distill(Sft):
         """Returns the teacher's weights, its model file and its cached logits."""
         from maxdeck.engine.jobs.inputs import InputSpec, read_file, read_folder, read_weights
 
-        settings = self.settings
+        settings = self.distill_settings
         model_file = str(settings.teacher_overrides.get("model_file") or "")
         # With a teacher, the job writes this folder itself.
         cache = "" if settings.teacher_overrides else settings.offline_data_dir
@@ -182,22 +189,27 @@ class Distill(Sft):
 
     def starts_from_named_model(self, *, is_resized: bool) -> bool:
         """Returns False for a student of another size, and for one that is derived from the teacher."""
-        return not is_resized and not self.settings.learn_to_init_mode
+        return not is_resized and not self.distill_settings.learn_to_init_mode
 
     def second_model(self) -> Config | None:
         """Returns the teacher's config, unless its logits are cached."""
-        return None if self.settings.offline_data_dir else self.teacher_config()
+        return None if self.distill_settings.offline_data_dir else self.teacher_config()
+
+    def other_models(self, trainer: Trainer) -> Sequence[Decoder]:
+        """Returns the teacher, unless its logits are cached."""
+        teacher = cast("Distillation", trainer.objective).teacher
+        return [teacher] if teacher else []
 
     def with_assumed_inputs(self, placeholder: str) -> Config:
         """Lets a plan name the teacher by its shape alone."""
-        teacher = self.settings.teacher_overrides
+        teacher = self.distill_settings.teacher_overrides
         if not teacher.keys() & {"model_name", "architecture"}:
             return self.config
         return self.config.updated(teacher_overrides=teacher | {"load_parameters_path": placeholder})
 
     def offline_settings(self) -> dict[str, Any]:
         """Returns the teacher by its shape."""
-        if not self.settings.teacher_overrides:
+        if not self.distill_settings.teacher_overrides:
             return {}
         teacher = self.teacher_config().flat()
         kept = ("architecture", "model_file", "weight_quantization")
@@ -207,7 +219,7 @@ class Distill(Sft):
         self, config: BatchedConfig, tokenizer: Tokenizer | None, checkpoints: MaxdeckModel | None
     ) -> Dataset:
         """Opens the data, once a new run has checked that the two models share their tokens."""
-        if self.settings.teacher_overrides and tokenizer and not checkpoints:
+        if self.distill_settings.teacher_overrides and tokenizer and not checkpoints:
             _require_shared_tokens(self.teacher_config(), tokenizer)
         return super().open_dataset(config, tokenizer, checkpoints)
 
@@ -215,7 +227,7 @@ class Distill(Sft):
         """Returns the distillation loss, over the token ids that both models and the tokenizer have."""
         from maxdeck.engine.objectives.distillation import Distillation
 
-        settings = self.settings
+        settings = self.distill_settings
         teacher = None if settings.offline_data_dir else self._build_teacher(model.build)[1]
         if teacher and settings.compares_hidden and teacher.shape.norm.size != model.shape.norm.size:
             raise InputError("distill_beta compares hidden states, and the two models differ in width. Remove it.")
@@ -231,7 +243,7 @@ class Distill(Sft):
         from maxdeck.engine.train.learn_to_init import LearnToInitTrainer, teacher_tensors
 
         trainer = replace(trainer, passes_progress=True)
-        if not self.settings.learn_to_init_mode:
+        if not self.distill_settings.learn_to_init_mode:
             return trainer
         if isinstance(trainer, DilocoTrainer):
             raise InputError(
@@ -268,11 +280,11 @@ class Distill(Sft):
         from maxdeck.engine.jobs.frozen import FrozenModel, find_origin
         from maxdeck.engine.layers.state import array_specs
 
-        if not self.settings.teacher_overrides:
+        if not self.distill_settings.teacher_overrides:
             return None
         model_spec, teacher = self._build_teacher(job.trainer.model.build)
         record = job.saved_record
-        is_same = record.get("config", {}).get("teacher_overrides") == self.settings.teacher_overrides
+        is_same = record.get("config", {}).get("teacher_overrides") == self.distill_settings.teacher_overrides
         recorded = record.get(TEACHER) if is_same else None
         origin = find_origin(self.teacher_config(), model_spec, array_specs(teacher), recorded)
         return FrozenModel(TEACHER, origin, model_spec, teacher, self.config.run.init_weights_seed)
@@ -283,9 +295,9 @@ class Distill(Sft):
 
         from maxdeck.engine.data.loader.batches import BatchWithExtras
 
-        if not self.settings.offline_data_dir:
+        if not self.distill_settings.offline_data_dir:
             return rows
-        shape = (*rows.tokens.shape, self.settings.distill_top_k)
+        shape = (*rows.tokens.shape, self.distill_settings.distill_top_k)
         return BatchWithExtras(rows, (np.zeros(shape, np.int32), np.zeros(shape, np.float16)))
 
     def precompute(self, job: Job) -> Job:
@@ -294,13 +306,13 @@ class Distill(Sft):
         from maxdeck.engine.storage.digests import are_known_to_differ
         from maxdeck.engine.storage.files import local_path
 
-        if not self.settings.offline_data_dir:
+        if not self.distill_settings.offline_data_dir:
             return job
-        folder = local_path(self.settings.offline_data_dir)
+        folder = local_path(self.distill_settings.offline_data_dir)
         if not CachedTopK.is_in(folder):
             self._write_top_k(job, folder)
         cache = CachedTopK(folder)
-        if cache.top_k != self.settings.distill_top_k:
+        if cache.top_k != self.distill_settings.distill_top_k:
             notice(f"{folder} has {cache.top_k} logits for each token, so distill_top_k has no effect.")
         origin = job.frozen.origin if job.frozen else None
         if origin and (origin.fingerprint != cache.teacher or are_known_to_differ(origin.digest, cache.teacher_digest)):
@@ -309,7 +321,7 @@ class Distill(Sft):
 
     def initial_arrays(self, job: Job, frozen: Callable[[], Arrays]) -> Arrays:
         """Returns, under learn_to_init_mode, the student's weights as sampled from the teacher's."""
-        if not self.settings.learn_to_init_mode:
+        if not self.distill_settings.learn_to_init_mode:
             return {}
         return cast("LearnToInitTrainer", job.trainer).first_arrays(frozen())
 
@@ -319,7 +331,7 @@ class Distill(Sft):
 
         # learn_to_init_mode projects the teacher's kernels, so any adapter must be merged into them.
         model_spec, teacher = build_second_model(
-            self.teacher_config(), student, merges_adapter=self.settings.learn_to_init_mode
+            self.teacher_config(), student, merges_adapter=self.distill_settings.learn_to_init_mode
         )
         if model_spec.shape.blocks:
             raise InputError("A block-diffusion model has no next token to teach. Take another teacher.")
@@ -343,7 +355,7 @@ class Distill(Sft):
             )
         tokenizer_size = job.tokenizer.size if job.tokenizer else 2**31
         vocabulary = min(teacher.model.shape.vocabulary, job.model_spec.shape.vocabulary, tokenizer_size)
-        top_k = min(self.settings.distill_top_k, vocabulary)
+        top_k = min(self.distill_settings.distill_top_k, vocabulary)
 
         def top_logits(arrays: Arrays, rows: Batch) -> Any:
             model = bind(teacher.model, arrays)

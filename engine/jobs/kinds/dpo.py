@@ -1,4 +1,4 @@
-"""Defines preference tuning on pairs of answers, with DPO, ORPO or SimPO."""
+"""Defines preference tuning on pairs of answers, with DPO, IPO, ORPO or SimPO."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field
 
 from maxdeck.engine.config.fields import Amount, Count, Positive, Section, Tag, key
-from maxdeck.engine.jobs.kinds.pretrain import Pretrain
+from maxdeck.engine.jobs.example_kind import ExampleKind
 from maxdeck.engine.notices import notice
 
 if TYPE_CHECKING:
@@ -30,7 +30,9 @@ class DpoConfig(Section):
 
     defines_result = True
 
-    dpo_algo: Literal["dpo", "orpo", "simpo"] = key("dpo", "The preference loss. Only dpo needs a reference model.")
+    dpo_algo: Literal["dpo", "ipo", "orpo", "simpo"] = key(
+        "dpo", "The preference loss. dpo and ipo need a reference model."
+    )
     dpo_beta: Positive | None = key(
         None,
         "The scale of the implicit rewards. A higher value stays closer to the reference. Auto: 0.1, or 2 in SimPO.",
@@ -38,6 +40,7 @@ class DpoConfig(Section):
     dpo_label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = key(
         0.0, "The assumed probability that a pair's preference label is flipped."
     )
+    dpo_sft_weight: Amount = key(0.0, "The weight of an added SFT term: the chosen answers' mean cross-entropy.")
     orpo_lambda: Amount = key(0.1, "The weight of ORPO's odds-ratio term, which is added to the SFT loss.")
     simpo_gamma: Amount = key(0.5, "SimPO's target reward margin between the chosen and the rejected answer.")
     max_prompt_length: Count | None = key(
@@ -52,15 +55,21 @@ class DpoConfig(Section):
         """Returns dpo_beta, or the loss's own default."""
         return self.dpo_beta or (2.0 if self.dpo_algo == "simpo" else 0.1)
 
+    @property
+    def needs_reference(self) -> bool:
+        """Returns whether the loss compares the model with the one that the run began with."""
+        return self.dpo_algo in ("dpo", "ipo")
+
 
 _KEYS_OF_LOSS = {
-    "dpo": ("dpo_beta", "dpo_label_smoothing", "precompute_reference"),
+    "dpo": ("dpo_beta", "dpo_label_smoothing", "dpo_sft_weight", "precompute_reference"),
+    "ipo": ("dpo_beta", "dpo_sft_weight", "precompute_reference"),
     "orpo": ("orpo_lambda",),
-    "simpo": ("dpo_beta", "dpo_label_smoothing", "simpo_gamma"),
+    "simpo": ("dpo_beta", "dpo_label_smoothing", "dpo_sft_weight", "simpo_gamma"),
 }
 
 
-class Dpo(Pretrain):
+class Dpo(ExampleKind):
     """Trains on a chosen and a rejected answer to each prompt, which are two rows of one example."""
 
     name = "dpo"
@@ -68,10 +77,7 @@ class Dpo(Pretrain):
     switch = "use_dpo"
     section = DpoConfig
     headline_metrics = ("margin", "accuracy", "loss")
-    is_next_token = False
-    packs_documents = False
     example_shape = (2,)
-    reads_conversations = True
 
     @property
     def settings(self) -> DpoConfig:
@@ -86,19 +92,24 @@ class Dpo(Pretrain):
     @property
     def holds_reference(self) -> bool:
         """Returns whether the reference model runs in every step."""
-        return self.settings.dpo_algo == "dpo" and not self.settings.precompute_reference
+        return self.settings.needs_reference and not self.settings.precompute_reference
 
     @property
     def precomputes_reference(self) -> bool:
         """Returns whether the reference model runs once over the data, before the first step."""
-        return self.settings.dpo_algo == "dpo" and self.settings.precompute_reference
+        return self.settings.needs_reference and self.settings.precompute_reference
+
+    @property
+    def trains_on_media(self) -> bool:
+        """Returns whether the model has towers, so that prompts may hold images, video or audio."""
+        return self.config.model.has_towers
 
     def problems(self) -> Iterator[str]:
-        """Refuses a single named column, which cannot hold a pair."""
-        data = self.config.data
-        for columns in (data.train_data_columns, data.eval_data_columns):
-            if len(columns) == 1 and columns != ("text",):
-                yield "DPO reads two or three columns: optionally the prompt, then the chosen and the rejected answer."
+        """Refuses columns that cannot hold a pair, and the keys that do not go with media."""
+        yield from self.pair_column_problems()
+        for name in ("precompute_reference", "max_prompt_length"):
+            if self.trains_on_media and getattr(self.settings, name):
+                yield f"{name} is not supported with media. Remove it, or set use_multimodal=false."
 
     def unused_keys(self) -> list[str]:
         """Returns the keys that are set and that the chosen loss does not read."""
@@ -111,8 +122,11 @@ class Dpo(Pretrain):
         """Opens files of preference pairs."""
         from maxdeck.engine.data.chat.preference_corpus import PreferenceCorpus
         from maxdeck.engine.data.chat.sft_corpus import require_chat_tokenizer
+        from maxdeck.engine.data.media.conversations import MediaPreferenceCorpus
 
         chat_tokenizer = require_chat_tokenizer(tokenizer)
+        if self.trains_on_media:
+            return MediaPreferenceCorpus(paths, self.columns, self.config, chat_tokenizer)
         return PreferenceCorpus(paths, self.columns, self.config, chat_tokenizer, self.settings.max_prompt_length)
 
     def make_objective(self, model: Decoder, tokenizer_size: int | None) -> Objective:
@@ -125,7 +139,7 @@ class Dpo(Pretrain):
         """Finds the reference model, which ORPO and SimPO do without."""
         from maxdeck.engine.jobs.frozen import find_reference
 
-        return find_reference(job) if self.settings.dpo_algo == "dpo" else None
+        return find_reference(job) if self.settings.needs_reference else None
 
     def dummy_batch(self, trainer: Trainer, rows: Batch) -> Any:
         """Returns the rows, with zeros for any precomputed log-probabilities."""
@@ -133,9 +147,10 @@ class Dpo(Pretrain):
 
         from maxdeck.engine.data.loader.batches import BatchWithExtras
 
-        return (
-            BatchWithExtras(rows, np.zeros(rows.tokens.shape[:2], np.float32)) if self.precomputes_reference else rows
-        )
+        given: Any = rows
+        if self.precomputes_reference:
+            given = BatchWithExtras(rows, np.zeros(rows.tokens.shape[:2], np.float32))
+        return super().dummy_batch(trainer, given)
 
     def precompute(self, job: Job) -> Job:
         """Returns the job with the reference log-probabilities attached to its batches and its checkpoints."""
@@ -171,14 +186,14 @@ def _computed_logprobs(job: Job) -> bytes:
     from maxdeck.engine.data.precomputed import CachedLogprobs
     from maxdeck.engine.jobs.frozen import map_over_data, reference_specs
     from maxdeck.engine.layers.state import array_specs, bind
-    from maxdeck.engine.objectives.preference import answer_logprobs
+    from maxdeck.engine.objectives.examples import Examples
 
     assert job.frozen
     model = job.trainer.model
     arrays = job.frozen.load(array_specs(model) | reference_specs(job.trainer), job.trainer.packing)
 
     def logprobs(arrays: Arrays, pairs: Batch) -> Any:
-        return answer_logprobs(bind(model, arrays), pairs)[0]
+        return Examples.of(pairs, 2).logprobs(bind(model, arrays))[0]
 
     notice("Computing the reference model's log-probabilities for all of the data.")
     return CachedLogprobs.of_batches(map_over_data(job, logprobs, arrays, with_evaluation_data=True)).stored

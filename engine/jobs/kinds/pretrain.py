@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from maxdeck.engine.config.job_kind import JobKind
@@ -107,9 +108,19 @@ class Pretrain(JobKind):
 
         return find_reference(job) if self.holds_reference else None
 
+    def batch_packer(self, trainer: Trainer) -> Callable[[Any], Any] | None:
+        """Returns None, since the loader has packed the documents."""
+        return None
+
     def dummy_batch(self, trainer: Trainer, rows: Batch) -> Any:
-        """Returns the rows, which need nothing beside them."""
-        return rows
+        """Returns the rows as the step takes them, with blank media if the job trains on media and they have none."""
+        from maxdeck.engine.data.loader.batches import BatchWithExtras
+        from maxdeck.engine.data.media.placeholders import blank_rows
+
+        if self.trains_on_media and not isinstance(rows, BatchWithExtras):
+            return BatchWithExtras(rows, blank_rows(trainer.model.shape.towers, self.config.data, len(rows.tokens)))
+        packer = self.batch_packer(trainer)
+        return packer(rows) if packer else rows
 
     def check_job(self, job: Job) -> None:
         """Checks nothing beyond what `--dry-run` checks of every job."""
@@ -122,7 +133,8 @@ class Pretrain(JobKind):
         """Opens a prefetcher over the dataset's batches."""
         from maxdeck.engine.data.loader.distributed import open_prefetcher
 
-        return open_prefetcher(job.dataset, job.tokenizer, job.layout, job.trainer.microbatches)
+        dataset = replace(job.dataset, packer=self.batch_packer(job.trainer))
+        return open_prefetcher(dataset, job.tokenizer, job.layout, job.trainer.microbatches)
 
     def update_source(self, job: Job, source: BatchSource) -> BatchSource:
         """Opens the data again if its keys have changed, as a resume does. That drops the prefetched batches."""
@@ -147,9 +159,16 @@ class Pretrain(JobKind):
         """Returns a function that computes the objective on the dataset's evaluation batches."""
         from maxdeck.engine.data.loader.evaluation import evaluation_batches
 
+        trainer = job.trainer
+        config = job.dataset.config
+        if per_device := job.config.run.eval_per_device_batch_size:
+            config = config.updated(global_batch_size=max(1, int(per_device * job.layout.mesh.size + 1e-6)))
+            trainer = replace(trainer, microbatches=1, skips_empty=False)
+        dataset = replace(job.dataset, config=config, packer=self.batch_packer(trainer))
+
         def evaluate(state: TrainState) -> Iterator[Any]:
-            for batch in evaluation_batches(job.dataset, job.layout, job.trainer.microbatches):
-                yield job.trainer.jitted_eval_step(state, frozen, batch)
+            for batch in evaluation_batches(dataset, job.layout, trainer.microbatches):
+                yield trainer.jitted_eval_step(state, frozen, batch)
 
         return evaluate
 

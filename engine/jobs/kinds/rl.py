@@ -12,6 +12,7 @@ from maxdeck.engine.config.job_kind import BatchShape
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.jobs.kinds.pretrain import Pretrain
 from maxdeck.engine.notices import notice
+from maxdeck.engine.plan.microbatches import largest_divisor, most_microbatches
 from maxdeck.engine.rl.config import RlConfig
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ class Rl(Pretrain):
     takes_custom_objective = False
     packs_documents = False  # The prompts are not packed. `Rollouts` packs the completions itself.
     generates_batches = True
+    learns_from_rewards = True
+    fills_microbatches = True
     reads_plain_text = False
     planning_note = "Times are for RL's updates alone. Sampling, which often takes longer, is left out."
 
@@ -90,6 +93,8 @@ class Rl(Pretrain):
             yield f"{given[0]} does not go with `maxdeck rl`. Remove it."
         rows = config.batch.global_batch_size
         group_size = self.settings.num_generations
+        if group_size < 2 and self.learns_from_rewards:
+            yield "With num_generations=1 there is no group to compare a completion with. Raise it."
         if rows and rows != (self.settings.batch_size or rows // group_size) * group_size:
             yield f"global_batch_size={rows} must be batch_size times num_generations={group_size}. Remove it."
         if not 0 < decode.max_prefill_predict_length < (config.data.max_target_length or 2048):
@@ -98,6 +103,8 @@ class Rl(Pretrain):
             yield "At decode_sampling_temperature=0 a prompt's completions are all the same. Raise it."
         if config.compute.dropout_rate and config.compute.enable_dropout:
             yield "With dropout, the model that is trained is not the one that sampled. Remove dropout_rate."
+        if config.lora.lora_dropout:
+            yield "With dropout, the model that is trained is not the one that sampled. Remove lora_dropout."
         if self.settings.sampler_correction != "none" and self.settings.num_iterations > 1:
             yield "With num_iterations above 1, the clipped ratio corrects for the sampler. Remove sampler_correction."
         if self.trains_on_media and self.settings.environment_path:
@@ -145,10 +152,10 @@ class Rl(Pretrain):
 
     def default_microbatches(self, devices: int, platform: str) -> int:
         """Returns as many microbatches as still keep a device busy, since the step skips the empty ones."""
+        if self.config.batch.per_device_batch_size:
+            return 1
         shape = self._shape(math.ceil((self.config.batch.global_batch_size or 0) / devices))
-        rows_per_device = math.ceil(shape.rows / devices)
-        fewest_rows = math.ceil((512 if platform == "cpu" else 8192) / shape.length)
-        return _largest_divisor(rows_per_device, rows_per_device // fewest_rows)
+        return most_microbatches(shape.rows, shape.length, devices, platform)
 
     def batch_shape(self, can_share_prefixes: bool) -> BatchShape:
         """Returns rows that hold a prompt once, with several of its completions."""
@@ -166,7 +173,7 @@ class Rl(Pretrain):
         prompt = config.decode.max_prefill_predict_length
         completion = max(plain.length - prompt, 1)
         # Longer rows save less and less once the prompt is a third of them. No device may be left without a row.
-        together = _largest_divisor(settings.num_generations, min(2 * prompt // completion, completions_per_device))
+        together = largest_divisor(settings.num_generations, min(2 * prompt // completion, completions_per_device))
         # An environment may add to each episode's prompt, so a row may get only whole sequences.
         multiple = plain.length if settings.environment_path else math.gcd(plain.length, 128)
         length = math.ceil((prompt + together * completion) / multiple) * multiple
@@ -267,10 +274,6 @@ class Rl(Pretrain):
     def evaluation(self, job: Job, source: BatchSource, frozen: Arrays) -> Callable[[TrainState], Iterator[Any]]:
         """Returns a function that samples and scores completions of the evaluation prompts."""
         return cast("Rollouts", source).evaluate
-
-
-def _largest_divisor(number: int, most: int) -> int:
-    return max((divisor for divisor in range(1, most + 1) if number % divisor == 0), default=1)
 
 
 KIND = Rl

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from maxdeck.engine.jobs.kinds.pretrain import Pretrain
 from maxdeck.engine.notices import notice
@@ -12,11 +12,9 @@ if TYPE_CHECKING:
     from maxdeck.engine.config.resolved import BatchedConfig
     from maxdeck.engine.data.corpus import Corpus
     from maxdeck.engine.data.dataset import Dataset
-    from maxdeck.engine.data.loader.batches import Batch
     from maxdeck.engine.data.readers.paths import DataFile
     from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
     from maxdeck.engine.formats.native import MaxdeckModel
-    from maxdeck.engine.train.step import Trainer
 
 
 class Sft(Pretrain):
@@ -74,15 +72,6 @@ class Sft(Pretrain):
             return super().open_corpus(paths, tokenizer, min_pieces)
         corpus_type = MediaChatCorpus if self.trains_on_media else ChatCorpus
         return corpus_type(paths, self.columns, self.config, require_chat_tokenizer(tokenizer))
-
-    def dummy_batch(self, trainer: Trainer, rows: Batch) -> Any:
-        """Returns the rows, with blank media if the job trains on media and they have none."""
-        from maxdeck.engine.data.loader.batches import BatchWithExtras
-        from maxdeck.engine.data.media.placeholders import blank_rows
-
-        if not self.trains_on_media or isinstance(rows, BatchWithExtras):
-            return rows
-        return BatchWithExtras(rows, blank_rows(trainer.model.shape.towers, self.config.data, len(rows.tokens)))
 
 
 KIND = Sft

@@ -10,11 +10,11 @@ from maxdeck.engine.layers import costs
 from maxdeck.engine.layers.attention.mla import LatentShape
 from maxdeck.engine.layers.attention.self_attention import AttentionShape
 from maxdeck.engine.layers.base import Build
-from maxdeck.engine.layers.decoder import Decoder, DecoderShape
+from maxdeck.engine.layers.decoder import SCORE, Decoder, DecoderShape
 from maxdeck.engine.layers.mtp import with_mtp_rows
 from maxdeck.engine.models.common.family import Family, MediaFamily, built_in_families
 from maxdeck.engine.plan.manifest import Manifest
-from maxdeck.engine.weight_maps.table import Table
+from maxdeck.engine.weight_maps.table import Row, Table
 
 
 @dataclass(frozen=True)
@@ -72,4 +72,8 @@ class ModelSpec:
             )
         table = table if isinstance(table, Table) else table(self.shape)
         shape = self.shape
+        if shape.has_score:
+            if outside != "hf":
+                raise InputError(f"A reward model has no {outside} format. Use --to hf.")
+            return Table(*table.rows, Row(SCORE, "score.weight"), optional_prefix=table.optional_prefix)
         return with_mtp_rows(table, len(shape.layers), shape.predictors) if outside == "hf" else table
