@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shlex
+import sys
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,9 +14,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from maxdeck.cli.options import MODEL_HELP, JsonFlag, Overrides, parse_overrides
-from maxdeck.cli.output import print_json, say
+from maxdeck.cli.output import print_json, say, write_line
 from maxdeck.cli.progress import metered, working
-from maxdeck.engine.convert.choices import DTYPES, TARGETS
+from maxdeck.engine.convert.choices import DTYPES, HUB, Q8_0, TARGETS
 from maxdeck.engine.errors import InputError, require_extra
 from maxdeck.engine.infer.model_config import TEMPLATE_KEYS, found_model, model_config
 from maxdeck.engine.notices import notice
@@ -23,7 +24,10 @@ from maxdeck.engine.text import size
 
 if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config
+    from maxdeck.engine.convert.agreement import Agreement
     from maxdeck.engine.convert.convert import Conversion
+    from maxdeck.engine.convert.hub_repository import HubRepository
+    from maxdeck.engine.formats.models import StoredModel
 
 
 @dataclass
@@ -43,6 +47,20 @@ class ConvertOptions:
     force: bool
     verify: bool
     nnx: bool = False
+    public: bool = False
+
+    def checked_target(self, destination: str, sources: list["StoredModel"]) -> "Path | HubRepository":
+        """Returns the path or the hub repository that a DST names, or raises if it may not be written."""
+        from maxdeck.engine.convert.destination import checked_destination
+
+        if destination.startswith(HUB):
+            from maxdeck.engine.convert.hub_repository import checked_repository
+
+            token = str(self.keys.get("hf_access_token") or "")
+            return checked_repository(destination, sources, self.to, token, is_public=self.public, force=self.force)
+        if self.public:
+            raise InputError(f"--public goes with a DST on the hub, such as {HUB}OWNER/NAME. Name one, or remove it.")
+        return checked_destination(destination, sources, force=self.force, to=self.to)
 
     def configs(self) -> list["Config"]:
         """Returns the config of each source model, of which there are several when averaging."""
@@ -90,7 +108,7 @@ class ConvertOptions:
     def command(self) -> str:
         """Returns the command line that repeats this conversion without questions."""
         switches = {"drop-optimizer": self.drop_optimizer, "merge-lora": self.merge_lora, "verify": self.verify}
-        switches["nnx"] = self.nnx
+        switches |= {"nnx": self.nnx, "public": self.public}
         values = {"to": self.to, "dtype": self.dtype, "average-last": self.last, "max-shard-size": self.shard_size}
         words = [str(self.model), str(self.destination)]
         words += [f"{key}={value}" for key, value in self.keys.items() if key != "hf_access_token"]
@@ -104,15 +122,19 @@ class ConvertOptions:
 def convert(
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
     destination: Annotated[
-        str | None, typer.Argument(metavar="DST", help="The folder or .gguf file to write: local, gs:// or s3://.")
+        str | None,
+        typer.Argument(
+            metavar="DST",
+            help="The folder or .gguf file to write: local, gs:// or s3://. Or hf://OWNER/NAME, to push to the hub.",
+        ),
     ] = None,
     overrides: Overrides = None,
     to: Annotated[str | None, typer.Option(metavar="|".join(TARGETS), help="The format to write.")] = None,
     dtype: Annotated[
         str | None,
         typer.Option(
-            metavar="|".join(DTYPES),
-            help="The dtype of the weights. Default: as stored, or float32 for a merge or an average.",
+            metavar="|".join((*DTYPES, Q8_0)),
+            help="The dtype of the weights; q8_0 is for GGUF. Default: as stored, or float32 for a merge or average.",
         ),
     ] = None,
     drop_optimizer: Annotated[bool, typer.Option("--drop-optimizer", help="Leave out the optimizer state.")] = False,
@@ -128,36 +150,41 @@ def convert(
         str | None, typer.Option("--max-shard-size", metavar="SIZE", help="The largest safetensors file. Default: 5GB.")
     ] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Keep the result only if its logits agree.")] = False,
+    public: Annotated[bool, typer.Option("--public", help="Push to a public repository, not a private one.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite an existing model at DST.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Use the defaults instead of asking.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Convert a model to Hugging Face, MaxText, GGUF or PEFT format.
 
-    It can also write a maxdeck checkpoint, merge a LoRA adapter, or average checkpoints. Tensors are streamed, so
-    memory use does not grow with the model. It asks for any argument that is missing.
+    It can also push the result to the Hugging Face hub, write a maxdeck checkpoint, merge a LoRA adapter, or average
+    checkpoints. Tensors are streamed, so memory use does not grow with the model. It asks for any missing argument.
 
     Examples:
       # Export a run for transformers and vLLM, and check the result's logits
       maxdeck convert mine exported --to hf --verify
+      # Push a run to a private repository on the hub, with a model card
+      maxdeck convert mine hf://OWNER/NAME --to hf
+      # Write an 8-bit file for llama.cpp, and a Modelfile for Ollama
+      maxdeck convert mine mine.gguf --to gguf --dtype q8_0
       # Write a checkpoint that MaxText loads
       maxdeck convert HuggingFaceTB/SmolLM2-135M-Instruct for-maxtext --to maxtext
     """
     from maxdeck.engine.config.load import stored_model
-    from maxdeck.engine.convert.destination import checked_destination
+    from maxdeck.engine.convert.hub_repository import HubRepository
 
     words = [word for word in (model, destination, *(overrides or ())) if word is not None]
     paths = [word for word in words if not re.match(r"[A-Za-z_][\w.]*=", word) or os.path.lexists(word)]
     keys = parse_overrides(
         [*paths[2:3], *(word for word in words if word not in paths)], "MODEL and DST are the only paths."
     )
-    dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(dtype or "", dtype)
-    for flag, value, known in (("--to", to, TARGETS), ("--dtype", dtype, DTYPES)):
+    dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "Q8_0": Q8_0}.get(dtype or "", dtype)
+    for flag, value, known in (("--to", to, TARGETS), ("--dtype", dtype, (*DTYPES, Q8_0))):
         if value is not None and value not in known:
             raise InputError(f"{flag} {value} is not one of {', '.join(known)}.")
     _bytes_of(shard_size or "5GB")
     model, destination = (*paths, None, None)[:2]
-    switches = drop_optimizer, merge_lora, shard_size, force, verify, nnx
+    switches = drop_optimizer, merge_lora, shard_size, force, verify, nnx, public
     request = ConvertOptions(model, destination, to, dtype, keys, averaged or [], last, *switches)
     interview = None
     if model is None or destination is None or to is None:
@@ -172,6 +199,8 @@ def convert(
         notice("--max-shard-size has no effect, except with --to hf.")
     if nnx and request.to != "maxtext":
         raise InputError("--nnx goes with --to maxtext. Remove it.")
+    if request.dtype == Q8_0 and request.to != "gguf":
+        raise InputError(f"--dtype {Q8_0} goes with --to gguf. For --to {request.to}, use one of {', '.join(DTYPES)}.")
     if verify and request.to == "gguf":
         raise InputError("--verify cannot check a GGUF file, which maxdeck does not read. Remove it.")
     if request.to == "gguf":
@@ -180,31 +209,69 @@ def convert(
     if verify and not configs[0].is_language_model:
         raise InputError("--verify compares logits, which a video model does not have. Remove it.")
     sources = [stored_model(config, config.model.load_parameters_path) for config in configs]
-    folder = checked_destination(str(request.destination), sources, force=force, to=request.to)
+    target = request.checked_target(str(request.destination), sources)
     conversion = request.planned(configs)
-    if interview and not interview.confirm(f"Write {size(conversion.bytes)} to {request.destination}?"):
+    place = request.destination
+    if isinstance(target, HubRepository):
+        place = f"the {target.visibility} repository {target.name}"
+    if interview and not interview.confirm(f"Write {size(conversion.bytes)} to {place}?"):
         raise typer.Exit(1)
-    with metered("converting", conversion.export.tensor_bytes, then="verifying" if verify else "finishing") as advance:
-        agreement = conversion.write(folder, advance, verify=verify)
-    _report(request, folder, conversion, agreement, as_json)
+    if isinstance(target, HubRepository):
+        _push(request, target, conversion, as_json)
+    else:
+        _report(request, target, conversion, _write(conversion, target, verify), as_json)
     if interview and not as_json:
         say(f"To do it again without the questions:\n  {request.command()}")
 
 
-def _report(request: ConvertOptions, folder: Path, conversion: "Conversion", agreement: Any, as_json: bool) -> None:
-    from maxdeck.engine.checkpoints.export import maxtext
+def _write(conversion: "Conversion", path: Path, verify: bool) -> "Agreement | None":
+    with metered("converting", conversion.export.tensor_bytes, then="verifying" if verify else "finishing") as advance:
+        return conversion.write(path, advance, verify=verify)
 
+
+def _push(request: ConvertOptions, repository: "HubRepository", conversion: "Conversion", as_json: bool) -> None:
+    from huggingface_hub.utils import disable_progress_bars
+
+    from maxdeck.engine.convert.push import pushing
+
+    with pushing(conversion, repository) as push:
+        agreement = _write(conversion, push.destination, request.verify)
+        write_line(f"Uploading {size(conversion.bytes)} to {repository.name}.", sys.stderr)
+        with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+            commit = push.upload()
+    facts = _facts(request, conversion, agreement)
+    if as_json:
+        print_json(facts | {"url": repository.url, "commit": commit, "private": not repository.is_public})
+        return
+    say(f"Pushed {facts['parameters']:,} parameters to the {repository.visibility} repository {repository.url}")
+    if agreement:
+        say(f"The logits agree: {agreement}.")
+
+
+def _facts(request: ConvertOptions, conversion: "Conversion", agreement: "Agreement | None") -> dict[str, Any]:
     export = conversion.export
-    path = str(request.destination).rstrip("/")
     parameters = sum(map(math.prod, export.shapes.values())) if request.to == "peft" else export.manifest.parameters
-    facts: dict[str, Any] = {
-        "path": path,
+    return {
+        "path": str(request.destination).rstrip("/"),
         "format": request.to,
         "parameters": parameters,
         "bytes": conversion.bytes,
         "optimizer": bool(export.tensors.slots),
         "verified": agreement and asdict(agreement),
     }
+
+
+def _report(
+    request: ConvertOptions, folder: Path, conversion: "Conversion", agreement: "Agreement | None", as_json: bool
+) -> None:
+    from maxdeck.engine.checkpoints.export import maxtext
+    from maxdeck.engine.convert.destination import modelfile_of
+
+    export = conversion.export
+    facts = _facts(request, conversion, agreement)
+    path = facts["path"]
+    if request.to == "gguf":
+        facts["modelfile"] = str(modelfile_of(folder))
     if request.to == "maxtext":
         settings = {"load_parameters_path": f"{folder}/{maxtext.step_name(export)}/items"}
         settings |= maxtext.settings(export)
@@ -216,6 +283,9 @@ def _report(request: ConvertOptions, folder: Path, conversion: "Conversion", agr
     say(f"Wrote {path}: {facts['parameters']:,} parameters{state}, in {size(conversion.bytes)}.")
     if agreement:
         say(f"The logits agree: {agreement}.")
+    if modelfile := facts.get("modelfile"):
+        is_local = "://" not in modelfile
+        say(f"For Ollama: ollama create my-model -f {shlex.quote(modelfile)}" if is_local else f"Wrote {modelfile}.")
     if overrides := facts.get("maxtext_overrides"):
         say(f"MaxText needs these keys and no other model keys. {path}/maxtext.yml has them too:")
         say(f"  {shlex.join(overrides)}")

@@ -39,10 +39,9 @@
     - *whole_words_first
   keys: {model: gpt2, pre: tekken}
   differs: combining marks, and capitals outside ASCII within a word
-# Plain bytes. With nothing to merge, any way of splitting gives the same ids. llama.cpp wants a merge all the same,
-# and gets one of two bytes that UTF-8 never has.
+# Plain bytes. With nothing to merge, any way of splitting gives the same ids.
 - steps: [*bytes, {type: BPE, merges: []}]
-  keys: {model: gpt2, pre: smollm, merges: [ÿ ÿ]}
+  keys: {model: gpt2, pre: smollm}
 # SentencePiece's BPE.
 - steps:
     - {type: Metaspace, replacement: ▁, prepend_scheme: first, split: false}

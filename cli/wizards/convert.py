@@ -1,5 +1,6 @@
 """Asks for the arguments that `maxdeck convert` was not given."""
 
+import re
 import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -8,7 +9,6 @@ from maxdeck.cli.output import write_line
 from maxdeck.cli.wizards.interview import Interview
 from maxdeck.engine.checkpoints.listing import list_model
 from maxdeck.engine.convert import choices
-from maxdeck.engine.convert.destination import checked_destination
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.models import is_adapter
 from maxdeck.engine.infer.model_config import found_model
@@ -39,22 +39,33 @@ def ask(request: "ConvertOptions", *, takes_defaults: bool) -> Interview:
             request.keys["model_name"] = answer
     replace(request, to=None).configs()
 
+    targets = choices.targets_for(listing, stored)
+    if request.dtype == choices.Q8_0:
+        targets = {"gguf": targets["gguf"]}
+    elif (request.destination or "").startswith(choices.HUB):
+        targets = {name: targets[name] for name in choices.HUB_TARGETS if name in targets}
     # A format that the flag names is not refused here, since the conversion says better why it does not apply.
-    targets = choices.targets_for(listing, stored) | ({request.to: ""} if request.to else {})
+    targets |= {request.to: ""} if request.to else {}
     request.to = interview.choice("to", "To which format?", targets)
     request.merge_lora |= is_adapter(stored) and request.to != "peft"
     is_averaged = bool(request.averaged or request.last)
-    dtypes = choices.dtypes_for(listing, is_computed=request.merge_lora or is_averaged)
+    dtypes = choices.dtypes_for(listing, is_computed=request.merge_lora or is_averaged, target=request.to)
     dtype = interview.choice("dtype", "Which dtype for the weights?", dtypes)
     request.dtype = None if dtype == choices.AS_STORED else dtype
     options = choices.optimizer_choices(listing, stored, request.to)
     if options and not (request.drop_optimizer or is_averaged):
         request.drop_optimizer = interview.choice("optimizer", "Keep the optimizer state?", options) == "drop"
 
-    def is_free(path: str) -> None:
-        checked_destination(path, [stored], force=request.force, to=request.to)
-
     kind = "file" if request.to == "gguf" else "folder"
     default = choices.default_destination(request.model, request.to)
-    request.destination = interview.text("DST", f"Into which {kind}?", default, is_free)
+    question = f"Into which {kind}?"
+    if request.to in choices.HUB_TARGETS:
+        question += f" {choices.HUB}OWNER/NAME pushes it to the hub."
+    answer = interview.text("DST", question, default, lambda name: request.checked_target(_as_typed(name), [stored]))
+    request.destination = _as_typed(answer)
     return interview
+
+
+def _as_typed(answer: str) -> str:
+    """Restores the second slash of a URL, which the prompt for a path swallows."""
+    return re.sub(r"^(hf|gs|s3):/(?!/)", r"\1://", answer)

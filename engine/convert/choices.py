@@ -17,7 +17,10 @@ TARGETS = {
     "gguf": "one file, for llama.cpp",
     "peft": "only the adapter of a LoRA run, for PEFT",
 }
+HUB = "hf://"
+HUB_TARGETS = ("hf", "peft", "gguf")
 DTYPES = ("bfloat16", "float16", "float32")
+Q8_0 = "q8_0"  # Only GGUF has it.
 AS_STORED = "as-stored"
 UNSURE = "unsure"
 
@@ -35,10 +38,11 @@ def targets_for(listing: "Listing", stored: "StoredModel") -> dict[str, str]:
     return {name: TARGETS[name] for name in sorted(names, key=lambda name: name == listing.format)}
 
 
-def dtypes_for(listing: "Listing", *, is_computed: bool) -> dict[str, str]:
+def dtypes_for(listing: "Listing", *, is_computed: bool, target: str = "") -> dict[str, str]:
     """Returns the dtypes on offer, with the size of each. Merged or averaged weights have no stored dtype."""
     names = ("float32", "bfloat16", "float16") if is_computed else (AS_STORED, *DTYPES)
-    return {name: _weights_size(listing, name) for name in names}
+    dtypes = {name: _weights_size(listing, name) for name in names}
+    return dtypes | {Q8_0: "quantized, to 8.5 bits per parameter"} if target == "gguf" else dtypes
 
 
 def _weights_size(listing: "Listing", dtype: str) -> str:

@@ -18,8 +18,10 @@ from maxdeck.engine.checkpoints.streaming import Advance, AveragedReader, Retype
 from maxdeck.engine.config.architecture import preset_file_of
 from maxdeck.engine.config.video import VideoConfig
 from maxdeck.engine.convert.agreement import ROUNDED_TOLERANCE, Agreement, agreement
-from maxdeck.engine.convert.destination import require_disk_space
-from maxdeck.engine.convert.gguf_tokenizer import tokenizer_keys
+from maxdeck.engine.convert.choices import Q8_0
+from maxdeck.engine.convert.destination import modelfile_of, require_disk_space
+from maxdeck.engine.convert.gguf_tokenizer import exported_tokenizer, tokenizer_keys
+from maxdeck.engine.convert.modelfile import modelfile_instructions
 from maxdeck.engine.data.tokenizers.tokenizer import load_tokenizer
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.formats.huggingface import HuggingFaceModel
@@ -32,7 +34,7 @@ from maxdeck.engine.infer.companion_files import generation_files, tokenizer_fil
 from maxdeck.engine.layers.state import by_canonical_name
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import failures_as_os_errors
-from maxdeck.engine.storage.staging import abandon, staged, staged_file
+from maxdeck.engine.storage.staging import abandon, staged, staged_file, write_file
 from maxdeck.engine.train.signals import cleanup_on_signal
 
 WRITERS: dict[str, Callable[[Path, Export, Advance], None]] = {
@@ -53,6 +55,12 @@ class Conversion:
     export: Export
     exact_weights: Reader  # Before any rounding.
     adapted: AdaptedReader | None = None  # The source's adapter, unless several sources are averaged.
+    averaged_with: Sequence[StoredModel] = ()
+
+    @property
+    def is_quantized(self) -> bool:
+        """Returns whether the result is a GGUF file in Q8_0."""
+        return isinstance(self.export, gguf.GgufExport) and self.export.is_quantized
 
     @property
     def bytes(self) -> int:
@@ -69,16 +77,19 @@ class Conversion:
                 cleanup_on_signal(partial(abandon, folder)),
             ):
                 with reading_ahead():
-                    if self.to == "gguf":
+                    if isinstance(self.export, gguf.GgufExport):
                         gguf.write(folder / destination.name, self.export, advance)
                     else:
                         (getattr(self.export, "writer", None) or WRITERS[self.to])(folder, self.export, advance)
-                return self._verified(folder) if verify else None
+                found = self._verified(folder) if verify else None
         except OSError as error:
             raise JobError(
                 f"Could not write {destination}: {error.strerror or first_line(error)}. "
                 "The source and any earlier model at that path are unchanged."
             ) from error
+        if isinstance(self.export, gguf.GgufExport):
+            _write_modelfile(destination, self.export.modelfile_instructions)
+        return found
 
     def _verified(self, folder: Path) -> Agreement:
         result: StoredModel = MaxdeckModel(str(folder), (folder,))
@@ -102,6 +113,15 @@ class Conversion:
         return found
 
 
+def _write_modelfile(gguf_file: Path, instructions: str) -> None:
+    path = modelfile_of(gguf_file)
+    try:
+        with failures_as_os_errors(path), staged_file(path) as folder:
+            write_file(folder / path.name, [f"FROM ./{gguf_file.name}\n{instructions}".encode()])
+    except OSError as error:
+        raise JobError(f"{gguf_file} is written, but {path} is not: {error.strerror or first_line(error)}.") from error
+
+
 def plan_conversion(
     sources: Sequence[SourceModel],
     to: str,
@@ -113,6 +133,8 @@ def plan_conversion(
 ) -> Conversion:
     """Plans a conversion. Several sources are averaged. It refuses whatever it can without reading weights."""
     source, *others = sources
+    is_quantized = dtype == Q8_0
+    dtype = None if is_quantized else dtype  # The writer quantizes the exact values.
     if to == "maxtext" and source.model_spec.shape.predictors:
         raise InputError("MaxText's multi-token prediction layers take other inputs. Drop them with mtp_num_layers=0.")
     if source.model_spec.shape.blocks and to in ("gguf", "maxtext"):
@@ -156,18 +178,20 @@ def plan_conversion(
     adapted = None if others else tensors.adapted
     if adapted and dtype and to != "peft":
         _warn_of_rounding(adapted, dtype)
+    if adapted and is_quantized:
+        notice(f"--dtype {Q8_0} may round away a small adapter's update. Check the result, or use --dtype float16.")
     # A merged or averaged weight differs from a stored one by less than 16 bits can resolve.
     stored_as = dtype or ("float32" if adapted or others else None)
     tensors = replace(tensors, weights=RetypedReader(weights, dict.fromkeys(trained, stored_as) if stored_as else {}))
 
     config = source.config
     stop_ids = source.stored.stop_ids()
+    averaged_with = [other.stored for other in others]
     if not config.is_language_model:
         from maxdeck.engine.convert.video import video_export
 
-        return Conversion(
-            source, to, video_export(source, config.section(VideoConfig), to, tensors, shard_bytes), weights
-        )
+        export = video_export(source, config.section(VideoConfig), to, tensors, shard_bytes)
+        return Conversion(source, to, export, weights, averaged_with=averaged_with)
     companions = tokenizer_files(config, source.stored, for_transformers=to != "maxdeck")
     if not companions and to == "gguf":
         raise InputError(f"{source.stored.name} has no tokenizer, and llama.cpp needs one. tokenizer_path= adds one.")
@@ -181,8 +205,18 @@ def plan_conversion(
     manifest = source.model_spec.manifest(host_build())
     export = Export(config, source.model_spec, manifest, tensors, companions, stop_ids, shard_bytes, as_nnx)
     if to == "gguf":
-        export = replace(export, companions={gguf.HEADER: gguf.header(export, tokenizer_keys(export))})
-    return Conversion(source, to, _as_adapter(source, export, dtype) if to == "peft" else export, weights, adapted)
+        export = _as_gguf(export, is_quantized)
+    elif to == "peft":
+        export = _as_adapter(source, export, dtype)
+    return Conversion(source, to, export, weights, adapted, averaged_with)
+
+
+def _as_gguf(export: Export, is_quantized: bool) -> gguf.GgufExport:
+    tokenizer = exported_tokenizer(export)
+    keys = tokenizer_keys(export, tokenizer)
+    instructions = modelfile_instructions(tokenizer, keys)
+    planned = gguf.GgufExport(**vars(export), is_quantized=is_quantized, modelfile_instructions=instructions)
+    return replace(planned, companions={gguf.HEADER: gguf.header(planned, keys)})
 
 
 def _warn_of_rounding(adapted: AdaptedReader, dtype: str) -> None:

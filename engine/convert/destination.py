@@ -48,15 +48,27 @@ def _real(path: Path) -> Path:
     return path if in_bucket(path) else Path(os.path.realpath(path))  # `resolve` raises on a loop of links.
 
 
+def modelfile_of(gguf_file: Path) -> Path:
+    """Returns the path of the Ollama Modelfile that is written beside a GGUF file."""
+    return gguf_file.with_name(f"{gguf_file.stem}.Modelfile")
+
+
 def _checked_gguf(name: str, *, force: bool) -> Path:
     if not name.lower().endswith(".gguf"):
         example = f"{name.strip().rstrip('/') or 'model'}.gguf"
         raise InputError(f"--to gguf writes one file, whose name ends in .gguf. Name one, such as {example}.")
     path = _real(any_path(name))
+    if not path.name.isprintable():
+        raise InputError(f"{name} has control characters, which a Modelfile cannot spell. Name another file.")
     require_bucket(path)
     _require_writable_parent(path, "Name a file elsewhere.")
+    modelfile = modelfile_of(path)
     with failures_as_bad_input(path):
+        if modelfile.is_dir():
+            raise InputError(f"{modelfile} is a folder, so the Modelfile cannot be written. Name another file.")
         if not path.exists():
+            if modelfile.exists() and not force:
+                raise InputError(f"{modelfile} exists. Name another file, or add --force to replace it.")
             return path
         with path.open("rb") if path.is_file() else io.BytesIO() as file:
             if file.read(4) != b"GGUF":
@@ -64,7 +76,7 @@ def _checked_gguf(name: str, *, force: bool) -> Path:
                     f"{name} is something other than a GGUF file, so even --force will not replace it. Name another."
                 )
     if not force:
-        raise InputError(f"{name} exists. Name another file, or add --force to replace it.")
+        raise InputError(f"{name} exists. Name another file, or add --force to replace it and its Modelfile.")
     return path
 
 
@@ -120,14 +132,12 @@ def last_checkpoints(run: StoredModel, count: int) -> list[str]:
     return [str(folder) for folder in folders[:count]]
 
 
-def require_disk_space(destination: Path, needed: int) -> None:
+def require_disk_space(destination: Path, needed: int, fix: str = "") -> None:
     """Raises if the destination's disk has fewer than `needed` bytes free. Buckets are not checked."""
     if in_bucket(destination):
         return
     place = nearest_existing(destination.parent)[0]
     free = shutil.disk_usage(place).free
     if free < needed:
-        raise InputError(
-            f"The result takes {size(needed)}, and {place} has {size(free)} free. "
-            "Free space, write to another disk or a bucket, or make it smaller with --dtype or --drop-optimizer."
-        )
+        usual = "Free space, write to another disk or a bucket, or make it smaller with --dtype or --drop-optimizer."
+        raise InputError(f"The result takes {size(needed)}, and {place} has {size(free)} free. {fix or usual}")

@@ -20,6 +20,7 @@ _CONTROL = 3
 _USER_DEFINED = 4
 _UNUSED = 5
 _BYTE = 6
+_UNUSED_MERGE = "ÿ ÿ"  # llama.cpp requires a merge. This joins two bytes that UTF-8 never has.
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
 
@@ -81,11 +82,16 @@ def _vocabulary(rules: dict[str, Any], size: int) -> tuple[list[str], list[int]]
     return [text for text, _ in listed], [kind for _, kind in listed]
 
 
-def tokenizer_keys(export: Export) -> dict[str, Any]:
-    """Returns the GGUF keys of the tokenizer as transformers loads it, since its class may override its files."""
+def exported_tokenizer(export: Export) -> HuggingFaceTokenizer:
+    """Returns an export's tokenizer as transformers loads it, since its class may override its files."""
     with tempfile.TemporaryDirectory() as folder:
         write_files(Path(folder), side_files(export))
-        inner = HuggingFaceTokenizer(Path(folder)).inner
+        return HuggingFaceTokenizer(Path(folder))
+
+
+def tokenizer_keys(export: Export, tokenizer: HuggingFaceTokenizer) -> dict[str, Any]:
+    """Returns the GGUF keys of the export's tokenizer."""
+    inner = tokenizer.inner
     _require(hasattr(inner, "backend_tokenizer"), f"only Python code for rules ({type(inner).__name__})")
     rules = json.loads(inner.backend_tokenizer.to_str())
     keys = _known_keys(rules)
@@ -93,8 +99,8 @@ def tokenizer_keys(export: Export) -> dict[str, Any]:
     tokens, kinds = _vocabulary(rules, export.model_spec.shape.vocabulary)
     if model["byte_fallback"]:
         keys |= {"scores": _scores(model, tokens)}
-    elif model["merges"]:
-        keys |= {"merges": [*map(" ".join, model["merges"])]}
+    else:
+        keys |= {"merges": [*map(" ".join, model["merges"])] or [_UNUSED_MERGE]}
     stops = [*dict.fromkeys(n for n in (inner.eos_token_id, *export.stop_ids) if n is not None and n < len(tokens))]
     _require(0 < len(stops) <= 3, f"{len(stops)} stop ids, and not 1 to 3")
     keys |= dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), stops, strict=False))

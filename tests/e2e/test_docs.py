@@ -101,6 +101,7 @@ NOT_RUN = {
     "^runs fork .*-fix": "It is the output for a planted fault. test_planted_faults.py runs such fixes.",
     "^launch (logs|stop)": "They need a launched job, as in test_launch.py.",
     "^runs delete": "The later lines need the run. test_managing_runs.py deletes some.",
+    "^convert .* hf://": "It pushes to the hub. test_push.py pushes to a mock.",
     "^eval .*--tasks": "The tasks are data sets on the hub.",
     "^suite .*(report|--rerun-failed)": "They need a suite that has run, as in test_suite.py.",
     **({} if importlib.util.find_spec("libtpu") else {"^compile (?!.*--lower-only)": "It needs libtpu."}),

@@ -1,5 +1,6 @@
-"""The parts of the Hugging Face hub's API that reading a data set or a model uses, on loopback."""
+"""The parts of the Hugging Face hub's API that reading a data set, and reading or pushing a model, use, on loopback."""
 
+import base64
 import contextlib
 import hashlib
 import json
@@ -9,8 +10,11 @@ import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from tempfile import mkdtemp
 from unittest import mock
 from urllib.parse import unquote, urlsplit
+
+import yaml
 
 COMMIT = "c" * 40
 
@@ -124,7 +128,7 @@ class ModelHub:
             is_known = any(name == known for known, _ in self.folders)
             return 404, b"{}", {"X-Error-Code": "RevisionNotFound" if is_known else "RepoNotFound"}
         if api:
-            files = [describe(folder, path) for path in folder.rglob("*.*")]
+            files = [describe(folder, path) for path in (folder / unquote(file)).rglob("*.*")]
             info = {"id": name, "sha": commit, "siblings": [{"rfilename": each["path"]} for each in files]}
             return 200, json.dumps(files if action == "tree" else info).encode(), {}
         if not (path := folder / unquote(file)).is_file():
@@ -153,20 +157,140 @@ class ModelHub:
         return 206 if wanted else 200, body, marks
 
 
+def _json(content, status=200):
+    return status, json.dumps(content).encode(), {"Content-Type": "application/json"}
+
+
+class WritableHub(ModelHub):
+    """Also takes pushes, with weights by Git LFS, and hides private repositories. Its user is `me`.
+
+    `fault` also gets the kinds whoami-v2, create, validate-yaml, preupload, batch, lfs and commit.
+    """
+
+    WRITE, READ, NARROW = (f"hf_{letter * 34}" for letter in "WRN")  # The last is fine-grained, and may write nothing.
+    ROLES = {WRITE: "write", READ: "read", NARROW: "fineGrained"}
+
+    def __init__(self, root):
+        super().__init__()
+        self.root, self.private, self.blobs = Path(root).resolve(), {}, {}
+        self.uploads = Counter()  # By SHA-256.
+        self.ignored = set()  # As by a .gitignore.
+        self.root.mkdir()
+
+    def store(self, name, files, private=True):
+        """Commits exactly these files."""
+        folder = Path(mkdtemp(dir=self.root))
+        for file, content in files.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(content)
+        self.private[name] = private
+        return self.publish(name, folder)
+
+    def files(self, name):
+        folder = self.folders[name, self.branches[name, "main"]]
+        return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    def metadata(self, name):
+        card = self.files(name).get("README.md", b"").decode()
+        return yaml.safe_load(card.split("---\n")[1]) if card.startswith("---\n") else None
+
+    def answer(self, request, is_cdn):
+        path = urlsplit(request.path).path
+        role = self.ROLES.get((request.headers["Authorization"] or "").removeprefix("Bearer "))
+        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+?)(?:\.git/info/lfs/objects)?(?:/(\w+).*)?", path)
+        name, action = found.groups()
+        if path.startswith(("/api/whoami", "/api/repos", "/api/validate", "/lfs/")):
+            action = "lfs" if is_cdn else path.rpartition("/")[2]
+        elif name not in self.private or (self.private[name] and not role and not is_cdn):
+            return 404, b"{}", {"X-Error-Code": "RepoNotFound"}
+        elif action in (None, "revision"):
+            commit = self.branches[name, "main"]
+            if action and not path.endswith(("/main", commit)):
+                return super().answer(request, is_cdn)
+            siblings = [{"rfilename": file} for file in self.files(name)]
+            info = {"id": name, "sha": commit, "private": self.private[name], "siblings": siblings}
+            return _json(info | {"cardData": self.metadata(name)})
+        elif request.command in ("GET", "HEAD"):
+            return super().answer(request, is_cdn)
+        body = request.rfile.read(int(request.headers["Content-Length"] or 0))
+        self.requests[action] += 1
+        if fault := self.fault(action, request):
+            return fault[0], b"{}", fault[1]
+        if action == "lfs":
+            assert not role and path.endswith(hashlib.sha256(body).hexdigest())
+            self.blobs[path.rpartition("/")[2]] = body
+            self.uploads[path.rpartition("/")[2]] += 1
+            return _json({})
+        if not role:
+            return _json({"error": "Invalid credentials in Authorization header"}, 401)
+        if action == "whoami-v2":
+            return _json({"type": "user", "name": "me", "orgs": [], "auth": {"accessToken": {"role": role}}})
+        if role != "write":
+            return _json({"error": "You don't have the rights to do that"}, 403)
+        if action == "commit":
+            return self.commit(name, [json.loads(line) for line in body.splitlines()])
+        return getattr(self, action.replace("-", "_"))(json.loads(body))
+
+    def create(self, asked):
+        name = f"{asked['organization']}/{asked['name']}"
+        if asked["organization"] != "me":
+            return _json({"error": "You don't have the rights to create a model under this namespace"}, 403)
+        if name in self.private:
+            return _json({"error": "You already created this model repo", "url": f"{self.address}/{name}"}, 409)
+        self.store(name, {".gitattributes": b""}, bool(asked.get("private")) or asked.get("visibility") == "private")
+        return _json({"url": f"{self.address}/{name}"})
+
+    def validate_yaml(self, asked):
+        metadata = yaml.safe_load(asked["content"].split("---\n")[1])
+        bases = metadata.get("base_model", [])
+        ids = [*([bases] if isinstance(bases, str) else bases), *metadata.get("datasets", [])]
+        errors = [{"message": f"{x} is not a valid id"} for x in ids if not re.fullmatch(r"[\w.-]+/[\w.-]+", x)]
+        return _json({"errors": errors}, 400 if errors else 200)
+
+    def preupload(self, asked):
+        def mode(path):
+            is_large = path.endswith((".safetensors", ".gguf"))
+            return {"path": path, "uploadMode": "lfs" if is_large else "regular", "shouldIgnore": path in self.ignored}
+
+        return _json({"files": [mode(file["path"]) for file in asked["files"]]})
+
+    def batch(self, asked):
+        def actions(oid):
+            upload = {"href": f"{self.cdn}/lfs/{oid}?Signature={self.signature}"}
+            return {} if oid in self.blobs else {"actions": {"upload": upload}}
+
+        return _json({"transfer": "basic", "objects": [x | actions(x["oid"]) for x in asked["objects"]]})
+
+    def commit(self, name, lines):
+        files = self.files(name)
+        for key, value in (line.values() for line in lines):
+            if key == "header" and value.get("parentCommit") not in (None, self.branches[name, "main"]):
+                return _json({"error": "A commit has happened since. Please refresh and try again."}, 412)
+            if key == "deletedFile":
+                del files[value["path"]]
+            elif key != "header":
+                files[value["path"]] = base64.b64decode(value["content"]) if key == "file" else self.blobs[value["oid"]]
+        commit = self.store(name, files, self.private[name])
+        return _json({"commitUrl": f"{self.address}/{name}/commit/{commit}", "commitOid": commit})
+
+
 @contextlib.contextmanager
-def model_hub(home="home"):
+def model_hub(home="home", hub=None):
     """Yields a ModelHub that this process uses, with an empty cache. Its `variables` point another process at it."""
-    hub = ModelHub()
+    hub = hub or ModelHub()
 
     def handler(is_cdn):
-        return type("Hub", (Handler,), {"do_GET": lambda request: request.reply(*hub.answer(request, is_cdn))})
+        methods = ("do_GET", "do_POST", "do_PUT")
+        return type("Hub", (Handler,), dict.fromkeys(methods, lambda x: x.reply(*hub.answer(x, is_cdn))))
 
     with serving(handler(False)) as address, serving(handler(True)) as hub.cdn:
-        home = Path(home).resolve()
-        hub.variables = {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": "0", "HF_HOME": str(home)}
+        home, hub.address = Path(home).resolve(), address
+        hub.variables = {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": "0", "HF_HOME": str(home), "HF_HUB_DISABLE_XET": "1"}
         constants = {"ENDPOINT": address, "HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(home / "hub")}
+        constants |= {"HF_HUB_DISABLE_XET": True, "HF_TOKEN_PATH": str(home / "token")}
         constants["HUGGINGFACE_CO_URL_TEMPLATE"] = address + "/{repo_id}/resolve/{revision}/{filename}"
-        with mock.patch.multiple("huggingface_hub.constants", **constants):
+        shared_client = mock.patch("huggingface_hub.hf_api.api.endpoint", address)  # Behind the module's functions.
+        with shared_client, mock.patch.multiple("huggingface_hub.constants", **constants):
             try:
                 yield hub
             finally:

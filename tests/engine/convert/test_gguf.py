@@ -2,6 +2,8 @@
 
 import json
 import os
+import pydoc_data.topics
+import re
 import shutil
 import socket
 import subprocess
@@ -24,12 +26,24 @@ from maxdeck.engine.config.architecture import presets
 from maxdeck.engine.data.tokenizers.tokenizer import tokenizer_of
 from maxdeck.engine.formats.models import find_model
 from maxdeck.engine.models.registry import read_model_spec
-from support import IDS, TINY, in_a_process, logprobs, maxdeck, refused, wait_until, write_jsonl, write_sentences
+from support import (
+    IDS,
+    TINY,
+    assert_close,
+    in_a_process,
+    logprobs,
+    maxdeck,
+    refused,
+    wait_until,
+    write_jsonl,
+    write_sentences,
+)
 
 gguf = pytest.importorskip("gguf")
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH")
 
 TO_GGUF = ("out.gguf", "--to", "gguf")
+Q8_0 = ("--dtype", "q8_0")
 BYTES = "tokenizer_path=bytes"
 TEXTS = [
     "Hello, world! It's 2024, and WE'LL pay $1234567.89.",
@@ -118,6 +132,7 @@ def test_tensors_and_settings(small_blocks):
     np.testing.assert_array_equal(tensors["blk.1.attn_q.weight"].data, halves.swapaxes(1, 2).reshape(64, 32))
     assert tensors["rope_freqs.weight"].data[[0, -1]].tolist() == [1, 8]
     assert keys["tokenizer.ggml.tokens"][256:259] == ["<bos>", "<eos>", "[PAD258]"]
+    assert keys["tokenizer.ggml.merges"] == ["ÿ ÿ"]
     assert keys["tokenizer.ggml.eos_token_id"] == 257 and not keys["tokenizer.ggml.add_bos_token"]
 
 
@@ -129,6 +144,33 @@ def test_matrices_take_the_dtype_and_vectors_and_routers_stay_exact(dtype, store
     assert keys["general.file_type"] == gguf.LlamaFileType[f"MOSTLY_{stored}"]
     for name, tensor in tensors.items():
         assert tensor.tensor_type.name == ("F32" if "norm" in name or "gate_inp" in name else stored)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "fallback"), [("mixtral", torch.bfloat16, "BF16"), ("llama3", torch.float32, "F16")]
+)
+def test_q8_0_is_the_librarys_quantization_of_the_exact_file(name, dtype, fallback, small_blocks):
+    save(*RUN[name], dtype=dtype)
+    maxdeck("convert", "model", "exact.gguf", "--to", "gguf", BYTES, "--dtype", "float32")
+    result = maxdeck("convert", "model", *TO_GGUF, BYTES, *Q8_0, "--json")
+    (keys, tensors), exact = read(), read("exact.gguf")[1]
+    assert keys["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q8_0 and keys["general.quantization_version"] == 2
+    assert "16 bits: blk.*.ffn_down" in result.err  # Its rows have 48 values.
+    assert 0 <= Path("out.gguf").stat().st_size - result.rows()[0]["bytes"] < 32 * len(tensors)
+    for name, tensor in tensors.items():
+        is_exact = len(tensor.shape) == 1 or "gate_inp" in name
+        assert tensor.tensor_type.name == ("F32" if is_exact else fallback if "ffn_down" in name else "Q8_0")
+        assert tensor.data.tobytes() == gguf.quantize(exact[name].data, tensor.tensor_type).tobytes(), name
+
+
+def test_what_q8_0_cannot_hold_is_refused():
+    model = save("llama2")
+    assert "goes with --to gguf" in refused("convert", "model", "out", "--to", "hf", *Q8_0)
+    for value in (np.nan, -1e7):
+        model.lm_head.weight.data[0, 0] = value
+        model.save_pretrained("model")
+        assert "output.weight has NaN, infinity or values beyond" in refused("convert", "model", *TO_GGUF, BYTES, *Q8_0)
+    assert os.listdir() == ["model"]  # noqa: PTH208
 
 
 def test_a_norms_offset_is_added_without_rounding():
@@ -267,26 +309,76 @@ def assert_same_ids(ask, model, texts=TEXTS):
         assert ask("tokenize", content=text, add_special=True)["tokens"] == tokenizer.encode(text, as_prompt=True), text
 
 
+def save_letters():
+    """The server holds back bytes that are no UTF-8, so here each token is a whole letter."""
+    inner = tokenizers.Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")]))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.add_tokens([chr(0x4E00 + n) for n in range(3, 262)])
+    inner.add_special_tokens(["</s>"])
+    inner.add_tokens(["Ċ"])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>").save_pretrained("letters")
+    return "tokenizer_path=letters"
+
+
 @needs_llama_cpp
 @pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in RUN])
 def test_llama_cpp_gives_our_greedy_tokens(name):
-    """The server holds back bytes that are no UTF-8, so here each token is a whole letter."""
-    letters = {chr(n): index for index, n in enumerate(range(0x4E00, 0x4E00 + 262))}
     model = save(RUN[name][0], RUN[name][1] | {"eos_token_id": 262, "bos_token_id": None})
     if name.endswith("-deep"):  # Their count picks the scale. So many random layers would magnify GELU's rounding.
         for layer in model.model.layers[6:]:
             layer.post_attention_layernorm.weight.data.fill_(-1)
             layer.post_feedforward_layernorm.weight.data.fill_(-1)
         model.save_pretrained("model")
-    inner = tokenizers.Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")]))
-    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    inner.add_tokens([*letters][3:])
-    inner.add_special_tokens(["</s>"])
-    inner.add_tokens(["Ċ"])
-    transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>").save_pretrained("letters")
-    maxdeck("convert", "model", *TO_GGUF, "tokenizer_path=letters")
+    maxdeck("convert", "model", *TO_GGUF, save_letters())
     with llama_cpp() as ask:
         assert_same_greedy_tokens(ask, "model", IDS)
+
+
+@needs_llama_cpp
+def test_llama_cpp_runs_q8_0_within_5_percent_of_the_exact_logits():
+    """Some other families' random models magnify the rounding more, so the next test covers those."""
+    model = save("llama3", {"eos_token_id": 262, "bos_token_id": None})
+    maxdeck("convert", "model", *TO_GGUF, *Q8_0, save_letters())
+    theirs = np.zeros((len(IDS), 264))
+    with llama_cpp() as ask:
+        for index, row in enumerate(theirs):
+            reply = ask("completion", prompt=IDS[: index + 1], n_predict=1, temperature=0, n_probs=264)
+            for token in reply["completion_probabilities"][0]["top_logprobs"]:
+                row[token["id"]] = token["logprob"]
+    exact = model(torch.tensor([IDS])).logits[0].detach().numpy()
+    assert_close(*(x - x.mean(-1, keepdims=True) for x in (theirs, exact)), 0.05)
+
+
+@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama-quantize is not on PATH")
+@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x == "gpt2" else pytest.mark.slow) for x in QUICK])
+def test_q8_0_has_the_bytes_that_llama_quantize_writes(name):
+    save(*RUN[name])
+    maxdeck("convert", "model", "exact.gguf", "--to", "gguf", BYTES)
+    maxdeck("convert", "model", *TO_GGUF, BYTES, *Q8_0)
+    uneven = (key for key, x in read("exact.gguf")[1].items() if len(x.shape) > 1 and x.shape[0] % 32)
+    fallbacks = [word for key in uneven for word in ("--tensor-type", f"{key}=f16")]  # It has none of its own.
+    subprocess.run(["llama-quantize", *fallbacks, "exact.gguf", "theirs.gguf", "Q8_0", "1"], check=True)
+    ours, theirs = read()[1], read("theirs.gguf")[1]
+    assert ours.keys() == theirs.keys()
+    for key, tensor in theirs.items():
+        assert ours[key].tensor_type == tensor.tensor_type and ours[key].data.tobytes() == tensor.data.tobytes(), key
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama-perplexity is not on PATH")
+def test_q8_0_keeps_a_published_models_predictions():
+    name, online = "HuggingFaceTB/SmolLM2-135M-Instruct", os.environ | {"HF_HUB_OFFLINE": "0"}
+    in_a_process("convert", name, "model", "--to", "hf", env=online)
+    Path("text.txt").write_text(pydoc_data.topics.topics["execmodel"])
+    options = "-f text.txt -c 256 -b 256 --chunks 4 -t 2 -fa off --kl-divergence-base exact.logits"
+    for dtype, comparing in (("float32", []), ("q8_0", ["--kl-divergence"])):
+        maxdeck("convert", "model", f"{dtype}.gguf", "--to", "gguf", "--dtype", dtype)
+        command = ["llama-perplexity", "-m", f"{dtype}.gguf", *options.split(), *comparing]
+        report = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True).stdout
+    divergence, same = (float(re.search(rf"{x}: +([\d.]+)", report)[1]) for x in ("Mean +KLD", "Same top p"))
+    print(f"Mean KL divergence {divergence}, and the same likeliest token at {same}% of the positions")
+    assert 0 < divergence < 0.01 and same >= 90
 
 
 @pytest.mark.slow
