@@ -1,6 +1,5 @@
 """Asks for the arguments that `maxdeck convert` was not given."""
 
-import re
 import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -61,11 +60,5 @@ def ask(request: "ConvertOptions", *, takes_defaults: bool) -> Interview:
     question = f"Into which {kind}?"
     if request.to in choices.HUB_TARGETS:
         question += f" {choices.HUB}OWNER/NAME pushes it to the hub."
-    answer = interview.text("DST", question, default, lambda name: request.checked_target(_as_typed(name), [stored]))
-    request.destination = _as_typed(answer)
+    request.destination = interview.text("DST", question, default, lambda name: request.checked_target(name, [stored]))
     return interview
-
-
-def _as_typed(answer: str) -> str:
-    """Restores the second slash of a URL, which the prompt for a path swallows."""
-    return re.sub(r"^(hf|gs|s3):/(?!/)", r"\1://", answer)

@@ -45,7 +45,10 @@ class Interview:
             common = common | {"default": refused}
             if hints:
                 return questionary.autocomplete(message, hints, **common)
-            return questionary.path(message, **common)
+            from prompt_toolkit.completion import PathCompleter
+
+            # questionary.path would swallow the second slash of gs://.
+            return questionary.text(message, completer=PathCompleter(expanduser=True), **common)
 
         return self._answer(flag, default, check, ask)
 

@@ -29,6 +29,10 @@ def write_data(folder: Path) -> None:
     files: dict[str, list[dict]] = {
         "chats": [{"prompt": x, "completion": f"#### {draw.choice(x)}"} for x in train_lists],
         "pairs": [{"prompt": x, "chosen": f"#### {max(x)}", "rejected": f"#### {min(x)}"} for x in train_lists],
+        "labelled": [
+            {"prompt": x, "completion": f"#### {max(x) if n % 2 else min(x)}", "label": bool(n % 2)}
+            for n, x in enumerate(train_lists)
+        ],
         "questions": [{"prompt": x, "answer": max(x)} for x in train_lists],
         "new-questions": [{"prompt": x, "answer": max(x)} for x in eval_lists],
         "ids": [{"input_ids": [int(digit) + 3 for digit in x]} for x in eval_lists[:2]],

@@ -59,6 +59,21 @@ jobs:
       dpo load_parameters_path=${sft-from-maxdeck} dataset_path=${data}/pairs.jsonl max_target_length=64
       global_batch_size=16 learning_rate=${small_rate} steps=80
     expect: eval/accuracy > 0.9
+  kto:
+    run: >
+      kto load_parameters_path=${sft-from-maxdeck} dataset_path=${data}/labelled.jsonl max_target_length=64
+      global_batch_size=16 learning_rate=${small_rate} steps=80
+    expect: eval/loss falls
+  reward:
+    run: >
+      reward load_parameters_path=${sft-from-maxdeck} dataset_path=${data}/pairs.jsonl max_target_length=64
+      global_batch_size=16 learning_rate=${small_rate} steps=80
+    expect: eval/accuracy > 0.9
+  on-policy-distillation:
+    run: >
+      distill --on-policy load_parameters_path=${pretrain} teacher_overrides.load_parameters_path=${sft-from-maxdeck}
+      dataset_path=${data}/questions.jsonl ${rollouts} batch_size=8 learning_rate=${rate} steps=20 eval_interval=-1
+    expect: loss falls
   distillation:
     run: >
       distill ${shape} teacher_overrides.load_parameters_path=${pretrain} dataset_path=python-stdlib ${rows}

@@ -118,11 +118,11 @@ EDITS = {
     r"\bRUN\b": "mine",
     "^init .*": r"\g<0> --yes --force --job finetune --model MODEL --data some.txt",
     "^monitor.*": r"\g<0> --once",
-    "^(train|sft|dpo|distill|launch local)(?!.*(Wan|--dry-run| rl )).*": rf"\g<0> {SHORT}",
+    "^(train|sft|dpo|kto|reward|distill|launch local)(?!.*(Wan|--dry-run| rl |--on-policy)).*": rf"\g<0> {SHORT}",
     "^train .*profiler=xplane.*": r"\g<0> steps=4",
     "^sweep (?!.*--dry-run).*": rf"\g<0> {SHORT}",
     r"^(runs explain .*--step) \d+": r"\1 1",
-    "^(launch local .*)?rl .*": rf"\g<0> {SHORT_RL}",
+    "^((launch local .*)?rl|distill --on-policy) .*": rf"\g<0> {SHORT_RL}",
     "^rl .*environment_path.*": r"\g<0> max_target_length=800 max_prefill_predict_length=790",
     "^train .*Wan.*": r"\g<0> steps=1 global_batch_size=8",
     "^(train|generate) .*Wan.*": r"\g<0> video_frames=9 video_height=32 video_width=48 max_caption_length=12",
@@ -156,6 +156,7 @@ def write_stand_ins(text):
         (folder / "a.jsonl.zst").write_bytes(pyarrow.compress(Path("texts.jsonl").read_bytes(), "zstd", True))
     write_jsonl("chats.jsonl", ({"prompt": f"{n}?", "completion": "Yes"} for n in range(40)))
     write_jsonl("pairs.jsonl", ({"prompt": f"{n}?", "chosen": "Yes", "rejected": "No"} for n in range(40)))
+    write_jsonl("labelled.jsonl", ({"prompt": f"{n}?", "completion": "Yes", "label": n % 2} for n in range(40)))
     write_jsonl("questions.jsonl", ({"question": f"{n} + 1?", "answer": n + 1} for n in range(40)))
     Path("chatml.jinja").write_text(
         "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}"
@@ -211,6 +212,6 @@ def test_commands_run(page, monkeypatch):
             line = re.sub(pattern, replacement, line)
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
         print("maxdeck", line)
-        if line.startswith(("train", "sft", "dpo", "distill", "rl")):  # A real preset would take the host's memory.
+        if line.startswith(("train", "sft", "dpo", "kto", "reward", "distill", "rl")):  # A preset would be large.
             assert maxdeck(*shlex.split(line), "--dry-run", "--json").rows()[0]["parameters"] < 1e7
         maxdeck(*shlex.split(line))

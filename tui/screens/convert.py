@@ -106,7 +106,7 @@ class ConvertWizard(Wizard[ConvertSource]):
         if source.shapes:
             yield Field("shape", "run as", "It stores no config. Which model was it run as?", choices=source.shapes)
         yield Field("to", "format", "", choices=source.targets)
-        dtypes = choices.dtypes_for(source.listing, is_computed=self._merges(source))
+        dtypes = choices.dtypes_for(source.listing, is_computed=self._merges(source), target=target)
         yield Field("dtype", "dtype", "The dtype of the weights.", choices=dtypes)
         if source.optimizer_choices[target]:
             yield Field("optimizer", "optimizer", "Keep its state?", choices=source.optimizer_choices[target])

@@ -62,7 +62,11 @@ def test_a_step_from_pefts_rank_stabilized_dora_is_pytorchs():
     ],
 )
 def test_dora_gives_the_same_model_in_peft_merged_unmerged_and_under_another_adapter(family, keys):
-    before = their_logprobs(save_reference(family, "model"))
+    model = save_reference(family, "model")
+    for weight in model.parameters():  # So that storing them in bfloat16 changes nothing.
+        weight.data = weight.data.bfloat16().float()
+    model.save_pretrained("model")
+    before = their_logprobs(model)
     maxdeck(*JOB, "use_dora=true", "steps=3", *keys, "run_name=a")
     assert metrics("a")[0] == pytest.approx(-before.mean(), rel=1e-5)
     ours = logprobs("a")
@@ -70,9 +74,17 @@ def test_dora_gives_the_same_model_in_peft_merged_unmerged_and_under_another_ada
     maxdeck("convert", "a", "adapter", "--to", "peft", "--verify")
     assert_close(ours, their_logprobs(with_peft("adapter")), 1e-4)
     unmerged = "weight_dtype=bfloat16"  # Only an exact model merges its adapter.
-    assert_close(logprobs("adapter", unmerged, "dtype=float32"), ours, 1e-2)
+    assert_close(logprobs("adapter", unmerged, "dtype=float32"), ours, 1e-4)
+    decoded = library.generate(
+        library.load("adapter", weight_dtype="bfloat16", dtype="float32"),
+        IDS,
+        max_new_tokens=3,
+        temperature=0,
+        ignore_eos=True,
+    )
+    assert_close(decoded.logprobs, their_logprobs(with_peft("adapter"), IDS + decoded.ids)[-3:], 1e-4)
     maxdeck(*JOB, "load_parameters_path=a", "use_dora=true", unmerged, "steps=2", *keys[:1], "run_name=b")
-    assert metrics("b")[0] == pytest.approx(-np.mean(ours), rel=1e-2)
+    assert metrics("b")[0] == pytest.approx(-np.mean(ours), rel=1e-4)
     maxdeck("convert", "b", "both", "--to", "peft", "--verify")
     assert_close(logprobs("b"), their_logprobs(with_peft("both")), 1e-4)
 

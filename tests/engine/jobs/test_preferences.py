@@ -56,17 +56,15 @@ def test_kto_trains_as_in_trl(keys):
     assert metrics("a", "kl")[-1] > 0.1
 
 
-def save_classifier(folder, **changes):
-    _, tokenizer = save_chat_model("language", **changes)
-    torch.manual_seed(0)
-    transformers.AutoModelForSequenceClassification.from_pretrained("language", num_labels=1).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return tokenizer
-
-
 def test_a_reward_model_trains_as_in_trl():
     """The template ends with the padding token, so the score is read before that."""
-    tokenizer = save_classifier("model", pad_token_id=257)
+    _, tokenizer = save_chat_model("language")
+    tokenizer.pad_token = "~"
+    tokenizer.chat_template += "~"
+    tokenizer.save_pretrained("model")
+    torch.manual_seed(0)
+    options = {"num_labels": 1, "pad_token_id": tokenizer.pad_token_id}
+    transformers.AutoModelForSequenceClassification.from_pretrained("language", **options).save_pretrained("model")
     write_jsonl("rows.jsonl", PAIRS)
     maxdeck("reward", *JOB, "center_rewards_coefficient=0.2", PACKED, "run_name=a")
     options = {"processing_class": tokenizer}
@@ -98,7 +96,7 @@ def test_a_lora_reward_model_from_a_language_model_scores_alike_in_rl_peft_and_t
             for model in (adapted, classifier.from_pretrained("merged")):
                 assert each["reward"] == pytest.approx(their_score(model, tokenizer, messages), abs=1e-4)
     assert "This is a reward model" in refused("generate", "judge", "--prompt", "Hi")
-    assert "has no gguf format" in refused("convert", "merged", "a.gguf", "--to", "gguf")
+    assert "Use --to hf" in refused("convert", "merged", "a.gguf", "--to", "gguf")
 
 
 @slow
