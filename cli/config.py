@@ -32,9 +32,8 @@ def show(
     from maxdeck.engine.config.load import load_job
 
     settings = load_job(arguments or [], lambda _: ()).flat()
-    defaults = show.defaults()
     if changed:
-        settings = {name: value for name, value in settings.items() if value != defaults[name]}
+        settings = show.without_defaults(settings)
     if as_json:
         print_json(settings)
     else:

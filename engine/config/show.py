@@ -25,6 +25,13 @@ def defaults() -> dict[str, Any]:
     return Config.from_flat({}).flat()
 
 
+def without_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys of a flat config that a file needs to give the same job. LoRA's default rate is another."""
+    default = defaults()
+    needed = ("learning_rate",) if settings["enable_lora"] else ()
+    return {name: value for name, value in settings.items() if value != default[name] or name in needed}
+
+
 def to_yaml(settings: Mapping[str, Any]) -> str:
     """Formats settings as a config file, by section, with `auto` for None."""
     parts = []
@@ -83,8 +90,12 @@ def explain(name: str) -> dict[str, Any]:
     raise InputError(f"Unknown key {name}.{hint} `maxdeck config show` lists the keys.")
 
 
+def template_settings(name: str) -> dict[str, Any]:
+    """Returns the keys that a built-in template sets, with its default rate as learning_rate."""
+    given = read_config(JOB_TEMPLATES / f"{name}.yml")
+    return {"learning_rate" if key == DEFAULT_RATE else key: value for key, value in given.items()}
+
+
 def _in_template(job: str, name: str) -> Any:
-    given = read_config(JOB_TEMPLATES / f"{job}.yml")
-    if DEFAULT_RATE in given:
-        given["learning_rate"] = given[DEFAULT_RATE]
+    given = template_settings(job)
     return parse_value(given[name]) if name in given else defaults()[name]

@@ -8,7 +8,7 @@ from maxdeck.engine.config import checks
 from maxdeck.engine.config.live import LENGTH_KEYS, LIVE_KEYS, SCHEDULE_KEYS, with_values
 from maxdeck.engine.config.load import merge_settings, validate
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.config.show import defaults, to_yaml
+from maxdeck.engine.config.show import to_yaml, without_defaults
 from maxdeck.engine.config.sources import read_config
 from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.native import Checkpoint, saved_steps
@@ -73,7 +73,7 @@ def prepare_branch(parent: RunFolder, checkpoint: str | None, overrides: Mapping
 
     earlier = [change.model_copy(update={"cause": "parent"}) for change in summary.changes if change.step < fork.step]
     later = _repeated_changes(summary.changes, fork.step, {*own_keys, *edits})
-    latest = changed_settings(with_values(config, new_values(later)).flat(), defaults())
+    latest = without_defaults(with_values(config, new_values(later)).flat())
     files = {branch.config.name: to_yaml(latest).encode(), branch.requested.name: request_record(config, edited)}
     write_branch(branch, parent, fork, summary.facts.model_copy(update={"steps": steps}), earlier + later, files)
     return Branch(branch, keys, is_new=True)

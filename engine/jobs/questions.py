@@ -13,10 +13,11 @@ from typing import Any
 import yaml
 
 from maxdeck.engine.config.architecture import find_preset
-from maxdeck.engine.config.load import DEFAULT_RATE, merge_settings
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.lora import LEARNING_RATE_FACTOR, lora_learning_rate
 from maxdeck.engine.config.schema import FIELDS
-from maxdeck.engine.config.sources import JOB_TEMPLATES, is_secret, read_config
+from maxdeck.engine.config.show import template_settings
+from maxdeck.engine.config.sources import is_secret
 from maxdeck.engine.config.values import as_text, listed, typed
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import without_tokens
@@ -113,7 +114,7 @@ class Question:
 
 @cache
 def _read_template(name: str) -> dict[str, Any]:
-    return read_config(JOB_TEMPLATES / f"{name}.yml")
+    return template_settings(name)
 
 
 def questions(answers: Answers) -> dict[str, Question]:
@@ -143,7 +144,7 @@ def _model_questions(job: JobChoice, answers: Answers) -> list[Question]:
 
 def _training_questions(job: JobChoice, answers: Answers) -> list[Question]:
     asked = []
-    rate = job.learning_rate or job.template_settings[DEFAULT_RATE]
+    rate = job.learning_rate or job.template_settings["learning_rate"]
     rank = answers.get("lora") or NO_LORA
     if not job.is_from_scratch:
         ranks = sorted({*LORA_RANKS, rank} - {NO_LORA}, key=lambda text: (len(text), text))

@@ -14,7 +14,7 @@ from maxdeck.engine import notices
 from maxdeck.engine.config.architecture import SHAPE_KEYS
 from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.config.show import defaults
+from maxdeck.engine.config.show import defaults, without_defaults
 from maxdeck.engine.config.sources import read_config
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs.folder import RunFolder, working_directory_of
@@ -39,7 +39,7 @@ def record_request(run: RunFolder, given: Config, resolved: Config) -> None:
 def request_record(given: Config, resolved: Config) -> bytes:
     """Returns the content of a run's requested.json."""
     configs = {"given": given, "resolved": resolved}
-    content = {name: changed_settings(config.flat(), defaults()) for name, config in configs.items()}
+    content = {name: without_defaults(config.flat()) for name, config in configs.items()}
     return json.dumps(content, indent=1).encode()
 
 
@@ -50,10 +50,12 @@ def settings_to_clone(run: RunFolder, resolved: Config | None = None) -> dict[st
     run's config at an earlier step, to use in place of its latest.
     """
     stored = (resolved or merge_settings(read_config(run.config), {})).flat()
-    settings = changed_settings(stored, defaults())
+    settings = without_defaults(stored)
     with suppress(OSError, ValueError, KeyError, TypeError):
         request = json.loads(read_whole(run.requested))
         settings = _without_implied_shape(request["given"] | changed_settings(stored, defaults() | request["resolved"]))
+    if stored["enable_lora"]:  # Without the key, LoRA would take another rate than the default.
+        settings["learning_rate"] = stored["learning_rate"]
     started_in = working_directory_of(run, stored["base_output_directory"])
     return {key: _relocated(key, value, started_in) for key, value in settings.items() if key not in _PLACE_KEYS}
 

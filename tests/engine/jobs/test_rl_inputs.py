@@ -24,7 +24,7 @@ def test_a_reward_model_gives_transformers_scores():
     judge.save_pretrained("judge")
     tokenizer.save_pretrained("judge")
     keys = [*JOB, "max_target_length=80", "max_prefill_predict_length=72"]
-    assert "has no score.weight with one output" in refused(*keys, "reward_model_path=model", "--dry-run")
+    assert "has no score head" in refused(*keys, "reward_model_path=model", "--dry-run")
     maxdeck(*keys, "reward_model_path=judge")
     groups = maxdeck("runs", "rollouts", "a", "--json").rows()
     scores = []

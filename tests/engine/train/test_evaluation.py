@@ -115,6 +115,19 @@ def test_lora_takes_its_own_learning_rate_unless_one_is_given():
     assert rate("distillation", lora) == 3e-4 and rate("sft", lora, "learning_rate=2e-5") == 2e-5
     Path("job.yml").write_text("base_config: sft.yml\nlearning_rate: 1e-5\n")
     assert rate("job.yml", lora) == 1e-5
+    Path("shown.yml").write_text(maxdeck("config", "show", "rl", lora, "--changed").out)
+    assert rate("shown.yml") == 3e-5  # It is the key's own default too, and must not be raised again.
+
+
+@pytest.mark.slow
+def test_a_resume_and_a_fork_keep_a_lora_runs_rate():
+    write_sentences()
+    job = ["train", *(key for key in TINY if "learning_rate" not in key), "dataset_path=data.jsonl", "run_name=a"]
+    job += ["enable_lora=true", "lr_schedule_type=constant", "warmup_steps=0"]
+    maxdeck(*job, "learning_rate=3e-5", "steps=1")  # As the last release chose it.
+    maxdeck(*job, "steps=2")
+    maxdeck("runs", "fork", "a", "run_name=b", "steps=3")
+    assert metrics("b", "learning_rate") == pytest.approx([3e-5] * 3)
 
 
 OBJECTIVE = "from maxdeck.objectives import TokenLoss\n\nOBJECTIVE = TokenLoss(lambda logprobs: -{} * logprobs)\n"
