@@ -1,14 +1,14 @@
-"""Defines `maxdeck config show`, `explain` and `diff`."""
+"""Defines `maxdeck config show`, `explain`, `diff` and `import`."""
 
 import json
 from typing import Annotated
 
 import typer
 
-from maxdeck.cli.options import JobArguments, JsonFlag
-from maxdeck.cli.output import print_json, print_table, say
+from maxdeck.cli.options import JobArguments, JsonFlag, parse_overrides
+from maxdeck.cli.output import print_json, print_table, say, tell, write_line
 
-app = typer.Typer(help="Show and compare configs, and explain their keys.")
+app = typer.Typer(help="Show, compare and import configs, and explain their keys.")
 
 
 def _format_default(default: object) -> str:
@@ -47,7 +47,8 @@ def explain(
 ) -> None:
     """Explain a config key of maxdeck or MaxText.
 
-    It says whether the key is supported, has no effect or is refused, and whether MaxText's default differs.
+    It says whether the key is supported, has no effect or is refused, and whether MaxText's default differs. For a
+    key of TRL, Axolotl or LLaMA-Factory, it names maxdeck's.
 
     Examples:
       maxdeck config explain remat_policy
@@ -100,3 +101,74 @@ def diff(
         print_table(("key", "before", "after"), [(name, *map(json.dumps, pair)) for name, pair in found.items()])
     else:
         say("No differences.")
+
+
+@app.command("import")
+def import_file(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A YAML file of TRL, Axolotl or LLaMA-Factory.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[key=value ...]", help="maxdeck's keys, which win over the file.")
+    ] = None,
+    output: Annotated[str | None, typer.Option("--output", "-o", help="Write this file instead of printing.")] = None,
+    tool: Annotated[
+        str | None, typer.Option("--from", help="trl, axolotl or llama-factory. By default, the keys tell.")
+    ] = None,
+    job: Annotated[
+        str | None, typer.Option(help="TRL's script: sft, dpo, orpo, simpo, kto, reward, grpo, rloo or distillation.")
+    ] = None,
+    rows: Annotated[
+        str | None, typer.Option(help="What TRL's rows hold: messages, prompt-messages, prompt-text or text.")
+    ] = None,
+    devices: Annotated[
+        int | None, typer.Option(min=1, help="The GPUs that the file was written for. It fixes the global batch size.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite the --output file.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Translate a config of TRL, Axolotl or LLaMA-Factory.
+
+    The result has that tool's defaults where maxdeck's differ. Its comments list each setting as mapped, irrelevant or
+    not built. Nothing is downloaded, and no access token is copied.
+
+    Examples:
+      maxdeck config import qlora.yaml --output job.yml
+      # A file of TRL's does not name its script
+      maxdeck config import trl.yaml --job dpo --devices 8
+    """
+    import shlex
+    from dataclasses import asdict
+
+    from maxdeck.engine.config.importing import report
+    from maxdeck.engine.config.importing.translate import import_config
+    from maxdeck.engine.errors import InputError
+    from maxdeck.engine.notices import notice, without_tokens
+    from maxdeck.engine.storage.files import local_path, write_atomically
+
+    source = local_path(file)
+    target = local_path(output) if output else None
+    if target and target.resolve() == source.resolve():
+        raise InputError(f"--output {output} is the file to import. Name a new file.")
+    if target and (target.is_dir() or (target.exists() and not (force and target.is_file()))):
+        raise InputError(f"{output} exists. Name a new file, or add --force to overwrite a file.")
+    imported = import_config(source, parse_overrides(overrides), tool=tool, job=job, devices=devices, layout=rows)
+    text = report.to_yaml(imported, source.name)
+    if target:
+        try:
+            write_atomically(target, text.encode())
+        except OSError as error:
+            raise InputError(f"Cannot write {output}: {error.strerror}.") from error
+    if as_json:
+        facts = imported._asdict() | {"findings": [*map(asdict, imported.findings)]}
+        print_json(json.loads(without_tokens(json.dumps(facts, default=str))))
+    elif not target:
+        write_line(text.rstrip())
+    statuses = [finding.status for finding in imported.findings if not finding.is_default]
+    counts = ", ".join(f"{statuses.count(status)} {status}" for status in ("mapped", "irrelevant", "not built"))
+    notice(f"{source.name} is for {imported.job} in {imported.tool}, going by {imported.evidence}. Settings: {counts}.")
+    if "per_device_batch_size" in imported.settings:
+        notice("The batch size is for each device. To keep the global batch of several GPUs, add --devices N.")
+    for finding in imported.findings:
+        if finding.changes_result:
+            tell("warning:", f"{report.label(finding)}: {finding.reason}", "yellow")
+    if output:
+        notice(f"Wrote {output}. Check it with: maxdeck {imported.command} {shlex.quote(output)} --dry-run")

@@ -11,6 +11,7 @@ from maxdeck.engine.config import architecture as shape
 from maxdeck.engine.config import checks, family_keys, maxtext, maxtext_architecture
 from maxdeck.engine.config.block_diffusion import BLOCK_DIFFUSION, BLOCK_KEYS, read_blocks
 from maxdeck.engine.config.data import DATA_KEYS
+from maxdeck.engine.config.importing.table import foreign_key_hint
 from maxdeck.engine.config.lora import lora_learning_rate
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config, ModelConfig
 from maxdeck.engine.config.sources import find_config, read_config, split_arguments
@@ -155,7 +156,9 @@ def choices(name: str) -> tuple[str, ...]:
 
 
 def unknown_key(name: str) -> str:
-    """Returns the message for a key that does not exist."""
+    """Returns the message for a key that does not exist, which may be another trainer's."""
+    if hint := foreign_key_hint(name):
+        return f"Unknown key {name}. {hint}"
     return f"Unknown key {name}.{did_you_mean(name, FIELDS) or did_you_mean(name, maxtext.known_keys())}"
 
 

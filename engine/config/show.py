@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from maxdeck.engine.config import maxtext
+from maxdeck.engine.config.importing.table import foreign_key_hint
 from maxdeck.engine.config.load import DEFAULT_RATE, choices
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config
 from maxdeck.engine.config.sources import JOB_TEMPLATES, read_config
@@ -61,7 +62,7 @@ def changes_since(stored: Mapping[str, Any], config: Config) -> dict[str, tuple[
 
 
 def explain(name: str) -> dict[str, Any]:
-    """Returns what `maxdeck config explain` says of a key, which may be MaxText's."""
+    """Returns what `maxdeck config explain` says of a key, which may be MaxText's or another trainer's."""
     (name,) = maxtext.ungrouped({name.removeprefix(f"{maxtext.TEACHER}."): None})
     if name in FIELDS:
         theirs = maxtext.table()["defaults"]
@@ -86,6 +87,9 @@ def explain(name: str) -> dict[str, Any]:
     if name in maxtext.known_keys():
         status, description = maxtext.explain(name)
         return {"key": name, "status": status, "description": description}
+    if foreign := foreign_key_hint(name):
+        description = f"{foreign} `maxdeck config import` translates a whole file."
+        return {"key": name, "status": "refused", "description": description}
     hint = did_you_mean(name, [*FIELDS, *maxtext.known_keys()])
     raise InputError(f"Unknown key {name}.{hint} `maxdeck config show` lists the keys.")
 
