@@ -102,6 +102,7 @@ NOT_RUN = {
     "^launch (logs|stop)": "They need a launched job, as in test_launch.py.",
     "^runs delete": "The later lines need the run. test_managing_runs.py deletes some.",
     "^convert .* hf://": "It pushes to the hub. test_push.py pushes to a mock.",
+    "^config import": "It needs another trainer's file, as in test_importing.py.",
     "^eval .*--tasks": "The tasks are data sets on the hub.",
     "^suite .*(report|--rerun-failed)": "They need a suite that has run, as in test_suite.py.",
     **({} if importlib.util.find_spec("libtpu") else {"^compile (?!.*--lower-only)": "It needs libtpu."}),

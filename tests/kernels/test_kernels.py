@@ -247,10 +247,14 @@ def test_the_fused_loss(mesh):
         return -(Head(table, build(**mesh)).token_logprobs(hidden, targets) * weights).sum()
 
     def plain(z_loss, hidden, table):
-        return sum(cross_entropy.reference_sums(hidden, table, targets, weights, z_loss=z_loss))
+        return sum(cross_entropy.reference_sums(hidden, table, targets, weights, z_loss=z_loss)[:2])
 
     assert_agree(fused, partial(plain, 0.1), (hidden, table))
     assert_agree(chunked, partial(plain, 0.0), (hidden, table))
+    likeliest = (hidden @ table.T).argmax(-1)
+    some_right = jnp.where(weights > 0, likeliest, (likeliest + 1) % 52)
+    _, parts = Head(table, build(**mesh)).weighted_loss(hidden, some_right, weights)
+    assert float(parts.correct) == pytest.approx(float(weights[weights > 0].sum()), rel=1e-5)
 
 
 @pytest.mark.parametrize("mesh", [{}, {"fsdp": 2, "tensor": 4}])
@@ -264,7 +268,7 @@ def test_the_loss_passes_over_targets_without_weight(mesh):
         return head.weighted_loss(hidden, targets, weights, z_loss=0.1, is_masked=True)[0]
 
     def plain(hidden, table):
-        return sum(cross_entropy.reference_sums(hidden, table, targets, weights, z_loss=0.1))
+        return sum(cross_entropy.reference_sums(hidden, table, targets, weights, z_loss=0.1)[:2])
 
     assert_agree(masked, plain, (hidden, table))
     assert jax.jit(masked)(hidden * jnp.nan, table, 0 * weights) == 0  # No logits were computed.

@@ -77,7 +77,7 @@ def test_the_module_orients_an_adapter_whatever_fan_in_fan_out_says(base, module
 def test_settings_outside_the_allow_list_are_refused():
     save_base("llama2")
     expected, original = save_adapter(**Q), Path("adapter/adapter_config.json").read_text()
-    for name, value in {"init_lora_weights": "astra", "use_dora": True, "peft_type": "IA3", "invented": 2}.items():
+    for name, value in {"init_lora_weights": "astra", "lora_bias": True, "peft_type": "IA3", "invented": 2}.items():
         edit_json("adapter/adapter_config.json", **{name: value})
         assert f"{name}={value}" in refused("convert", "adapter", "out", "--to", "hf", "--merge-lora")
         Path("adapter/adapter_config.json").write_text(original)
