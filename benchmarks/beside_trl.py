@@ -1,6 +1,6 @@
 """Post-training speed: `maxdeck sft`, `dpo` and `rl` beside TRL's trainers, on a CPU, in alternating rounds.
 
-    python benchmarks/beside_trl.py [sft] [lora] [dpo] [grpo] [grpo-cut] [grpo-long] --peer-python with-trl/bin/python
+    python benchmarks/beside_trl.py [sft] [lora] [dpo] [dpo-small] [grpo] [grpo-cut] [grpo-long] --peer-python PYTHON
 
 Both train a real model with float32 weights, AdamW and clipping, on the same rows, and each round has its own
 seed. Time is the wall clock between the ends of steps, after a warm-up. maxdeck has its default dtype. In the first
@@ -27,7 +27,7 @@ from throughput import CPU_DTYPES, KEEPING, PROGRAM, output_of
 
 MODEL, WARM_UP_STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 1
 ROWS, LENGTH, PROMPTS, GENERATIONS = 2, 512, 2, 8
-PAIRS, PAIR_LENGTH = 8, 256
+PAIRS, PAIR_LENGTH = {"dpo": 32, "dpo-small": 8}, 256
 TIMED_STEPS = {"sft": 10, "lora": 19}  # Other jobs have 3.
 # For a prompt and its completion. The second cuts nearly all completions off. The third's prompts fill their room.
 ROOM = {"grpo": (64, 256), "grpo-cut": (48, 128), "grpo-long": (512, 128)}
@@ -37,16 +37,13 @@ OURS = {"sft": f"sft global_batch_size={ROWS} max_target_length={LENGTH}"} | {
     for job, (prompt, new) in ROOM.items()
 }
 OURS["lora"] = f"{OURS['sft']} enable_lora=true lora_rank=16 enable_checkpointing=true jax_cache_dir=compiled"
-OURS["dpo"] = f"dpo global_batch_size={PAIRS} max_target_length={PAIR_LENGTH}"
+OURS |= {job: f"dpo global_batch_size={pairs} max_target_length={PAIR_LENGTH}" for job, pairs in PAIRS.items()}
 SFT_SETTINGS = {
     "packed": {"packing": True, "per_device_train_batch_size": ROWS},
     "packed, a row at a time": {"packing": True, "per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS},
     "grouped by length": {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 5},
 }
-DPO_SETTINGS = {
-    f"{size} pair(s) at a time": {"per_device_train_batch_size": size, "gradient_accumulation_steps": PAIRS // size}
-    for size in (1, 2, PAIRS)
-}
+DPO_SETTINGS = {f"{size} pair(s) at a time": {"per_device_train_batch_size": size} for size in (1, 2, 8)}
 GRPO_SETTINGS = {
     "as it comes": {},
     "four rows at a time": {
@@ -54,7 +51,11 @@ GRPO_SETTINGS = {
         "gradient_accumulation_steps": PROMPTS * GENERATIONS // 4,
     },
 }
-SETTINGS = {"sft": SFT_SETTINGS, "lora": SFT_SETTINGS, "dpo": DPO_SETTINGS} | dict.fromkeys(ROOM, GRPO_SETTINGS)
+SETTINGS = (
+    {"sft": SFT_SETTINGS, "lora": SFT_SETTINGS}
+    | dict.fromkeys(PAIRS, DPO_SETTINGS)
+    | dict.fromkeys(ROOM, GRPO_SETTINGS)
+)
 
 
 def vowels(completions, **fields):
@@ -92,7 +93,7 @@ def preference_pairs():
     )
     draw = random.Random(0)
     codes = (ids for _, code, _ in documented_functions() if len(ids := tokenizer.encode(code)) > PAIR_LENGTH)
-    for ids in itertools.islice(codes, 20 * PAIRS):
+    for ids in itertools.islice(codes, 160):
         length = draw.randint(100, 230)
         sizes = [3 * length // 4 - template, *(int(length / 4 * draw.uniform(0.7, 1.3)) for _ in range(2))]
         prompt, chosen, rejected = (
@@ -106,7 +107,7 @@ def preference_pairs():
 
 @cache
 def rows_of(job):
-    if job == "dpo":
+    if job in PAIRS:
         return [*preference_pairs()]
     if job == "grpo":
         sums = itertools.product(range(3, 9), range(6, 13), range(2, 18))
@@ -167,8 +168,9 @@ def in_trl(job, steps, options):
             adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if job == "lora" else None
             settings = trl.SFTConfig(folder, max_length=LENGTH, **plain | options)
             trainer = partial(trl.SFTTrainer, args=settings, peft_config=adapter)
-        elif job == "dpo":
+        elif job in PAIRS:
             plain |= {"train_sampling_strategy": "sequential", "max_length": PAIR_LENGTH}
+            plain |= {"gradient_accumulation_steps": PAIRS[job] // options["per_device_train_batch_size"]}
             trainer = partial(trl.DPOTrainer, args=trl.DPOConfig(folder, **plain | options))
         else:
             plain |= {"per_device_train_batch_size": PROMPTS * GENERATIONS, "num_generations": GENERATIONS}

@@ -142,7 +142,7 @@ class ComputeConfig(Section):
         Tag.TUNED,
     )
     loss_chunk_tokens: Count | None = key(
-        None, "Tokens on a device whose logits are in memory at once. Auto: 4096, or 512 on a CPU.", Tag.TUNED
+        None, "Tokens on a device whose logits are in memory at once. Auto: 4096, or up to 512 on a CPU.", Tag.TUNED
     )
     dropout_rate: BelowOne = key(
         0.0, "The share of activations that dropout zeroes in training.", Tag.RESULT, Tag.TRAINING_ONLY

@@ -20,6 +20,7 @@ from maxdeck.kernels.matmul import cpu_matmul_transposed
 
 TOKEN_TABLES = ("embed.table", "unembed.table")
 CHANGES = "_changes"  # The suffix of the array that an adapter adds to some rows of a table.
+_MASKED_CPU_CHUNK = 256  # With smaller chunks, more of the tokens that have no loss weight are skipped.
 
 
 class Embedding(nnx.Module):
@@ -87,6 +88,26 @@ class Head:
 
         return self.by_chunks(chunk_logprobs, wanted, hidden, targets)
 
+    @jax.named_scope("head")
+    def masked_logprobs(self, hidden: Array, targets: Array, wanted: Array) -> Array:
+        """Returns `token_logprobs` for the `wanted` tokens, and 0 for others. Its backward pass is the fused loss's."""
+
+        def forward(hidden: Array, table: Array, targets: Array, wanted: Array) -> tuple[Array, Any]:
+            logprobs = replace(self, table=table).token_logprobs(hidden, targets, wanted)
+            return jnp.where(wanted, logprobs, 0), (hidden, table, targets, wanted)
+
+        def backward(saved: Any, cotangent: Array) -> tuple[Array | None, ...]:
+            hidden, table, targets, wanted = saved
+            weights = jnp.where(wanted, -cotangent, 0)  # Cross-entropy is the negative of the log-probability.
+            _, d_hidden, d_table = self._sums_and_gradients(
+                hidden, self._compute_table(table), targets, weights, z_loss=0.0, is_masked=True
+            )
+            return d_hidden.astype(hidden.dtype), d_table.astype(table.dtype), None, None
+
+        logprobs = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
+        logprobs.defvjp(forward, backward)
+        return logprobs(hidden, self.table, targets, wanted)
+
     def logprobs_and_hits(self, hidden: Array, targets: Array, wanted: Array | None) -> tuple[Array, Array]:
         """Returns what `token_logprobs` does, and whether each target is the likeliest token."""
         table = self._compute_table(self.table)
@@ -115,7 +136,7 @@ class Head:
     def by_chunks(self, function: Callable[..., Any], wanted: Array | None, hidden: Array, *others: Any) -> Any:
         """Applies a per-token `function` in chunks, so that only one chunk of logits exists at a time."""
         ways = self.build.layout.ways("batch")
-        chunk = self._chunk_tokens(hidden.shape[0] * hidden.shape[1] // ways) * ways
+        chunk = self._chunk_tokens(hidden.shape[0] * hidden.shape[1] // ways, is_masked=wanted is not None) * ways
         if wanted is None or self.build.layout.ways("length") > 1 or wanted.size <= chunk:
             return cross_entropy.by_chunks(function, wanted, (hidden, *others), chunk)
         # With each row's wanted tokens in front, the later chunks have none and are skipped.
@@ -150,8 +171,10 @@ class Head:
     def _compute_table(self, table: Array) -> Array:
         return self.build.layout.constrain(table.astype(self.build.dtype), "vocab", "embed")
 
-    def _chunk_tokens(self, tokens: int) -> int:
-        return loss_chunk(tokens, self.build.layout.platform, self.build.loss_chunk_tokens)
+    def _chunk_tokens(self, tokens: int, *, is_masked: bool) -> int:
+        platform = self.build.layout.platform
+        asked = self.build.loss_chunk_tokens or (_MASKED_CPU_CHUNK if is_masked and platform == "cpu" else None)
+        return loss_chunk(tokens, platform, asked)
 
     def _sums_and_gradients(
         self, hidden: Array, table: Array, targets: Array, weights: Array, z_loss: float, is_masked: bool
@@ -168,7 +191,7 @@ class Head:
                 table,
                 targets.ravel(),
                 weights.ravel(),
-                chunk_tokens=self._chunk_tokens(targets.size),
+                chunk_tokens=self._chunk_tokens(targets.size, is_masked=is_masked),
                 z_loss=z_loss,
                 cap=self.cap,
                 vocabulary_axes=vocabulary_axes,

@@ -74,4 +74,4 @@ class Examples:
     def logprobs(self, model: Decoder, key: Array | None = None) -> tuple[Array, dict[str, Reports]]:
         """Returns the log-probability of each sequence's answer, and the layers' reports."""
         hidden, _, reports = self.forward(model, key)
-        return self.sums(model.head.token_logprobs(hidden, self.rows.targets, wanted=self.rows.weights > 0)), reports
+        return self.sums(model.head.masked_logprobs(hidden, self.rows.targets, self.rows.weights > 0)), reports
