@@ -157,11 +157,16 @@ class Linear(Adaptable):
             y = cpu_matmul_transposed(x.reshape(-1, inputs), stored.matrix.astype(self.build.dtype), wide)
         elif wide:
             y = float32_tensordot(x, kernel, contracted)
-        elif self.build.layout.platform == "cpu":
-            y = cpu_matmul(x.reshape(-1, inputs), kernel.reshape(inputs, -1))
         else:
-            y = jnp.tensordot(x, kernel, contracted)
+            y = self._tensordot(x, kernel, contracted)
         return y.reshape(*x.shape[:-contracted], *self.output_shape)
+
+    def _tensordot(self, x: Array, matrix: Array, axes: int) -> Array:
+        if self.build.layout.platform != "cpu":
+            return jnp.tensordot(x, matrix, axes)
+        inputs = math.prod(matrix.shape[:axes])
+        y = cpu_matmul(x.reshape(-1, inputs), matrix.reshape(inputs, -1))
+        return y.reshape(*x.shape[:-axes], *matrix.shape[axes:])
 
     def _adapted(self, x: Array, for_trained: Array, gains: Array | None) -> Array:
         """Returns the product with any adapters included. The trained one takes `for_trained` in place of `x`."""
@@ -170,10 +175,10 @@ class Linear(Adaptable):
             return y
         inputs = (for_trained if adapter is self.lora else x for adapter in self.adapters)
         lefts = (adapter.factors()[0] for adapter in self.adapters)
-        low_rank = jnp.concatenate([*map(partial(jnp.tensordot, axes=len(self.input_shape)), inputs, lefts)], -1)
+        low_rank = jnp.concatenate([*map(partial(self._tensordot, axes=len(self.input_shape)), inputs, lefts)], -1)
         if (mask := self.rank_mask(self.chosen)) is not None:
             low_rank *= jnp.expand_dims(mask, range(2, low_rank.ndim - 1))
-        update = jnp.tensordot(low_rank, factors[1], 1)
+        update = self._tensordot(low_rank, factors[1], 1)
         return (y + update if gains is None else (y + update) * gains).astype(update.dtype)
 
     @jax.named_scope("projections")
