@@ -8,7 +8,14 @@ import numpy as np
 
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.loader.batches import Batch, BatchWithExtras
-from maxdeck.engine.data.loader.shared_prefixes import Placement, RowShape, SequenceSize, place, prefixes_of
+from maxdeck.engine.data.loader.shared_prefixes import (
+    Placement,
+    RowShape,
+    SequenceSize,
+    filling_order,
+    place,
+    prefixes_of,
+)
 from maxdeck.engine.data.media import placeholders
 from maxdeck.engine.data.media.placeholders import PlacedMedia
 from maxdeck.engine.layers.multimodal.towers import Media
@@ -27,14 +34,6 @@ class Completion(NamedTuple):
     logged: dict[str, float | None]
 
 
-def filling_order(rows: int, microbatches: int, replicas: int) -> list[int]:
-    """Returns the order in which to fill rows, so that one microbatch is full before the next begins.
-
-    A microbatch is every nth row. DiLoCo's replicas are filled in turn, since each learns from its own rows alone.
-    """
-    return np.arange(rows).reshape(math.gcd(replicas, rows // microbatches), -1, microbatches).T.ravel().tolist()
-
-
 class CompletionPacker:
     """Makes a job's batches from its completions."""
 
@@ -43,6 +42,9 @@ class CompletionPacker:
         self._towers = model.shape.towers
         models = [model, *config.kind.other_models(trainer)]
         rows, length, expanded_rows = config.kind.batch_shape(all(each.can_share_prefixes for each in models))
+        replicas = trainer.layout.mesh.shape["diloco"]
+        # Each of DiLoCo's replicas learns from its own rows alone, so each gets its share of the completions.
+        self._per_replica = math.ceil(rows / replicas) * math.ceil((config.batch.global_batch_size or 1) / rows)
         rows = trainer.layout.plan.padded_rows(rows, trainer.microbatches)
         can_mask = all(each.can_mask_prefixes(length) for each in models)
         self.shape = RowShape(
@@ -55,7 +57,9 @@ class CompletionPacker:
         )
         if self.shape.sharing == "expand" and expanded_rows == 1:  # Its rows could hold no more than ordinary ones.
             self.shape = self.shape._replace(sharing="none")
-        self._order = filling_order(rows, trainer.microbatches, trainer.layout.mesh.shape["diloco"])
+        self._orders = [
+            filling_order(own.tolist(), trainer.microbatches) for own in np.array_split(range(rows), replicas)
+        ]
 
     def __call__(
         self,
@@ -65,9 +69,11 @@ class CompletionPacker:
         media: Mapping[int, Sequence[PlacedMedia]] = {},
     ) -> BatchWithExtras:
         """Returns the batch. `routes` has a row for each completion, and `media` an entry for those that have any."""
-        numbers = [number for number, each in enumerate(completions) if each.tokens]
-        sizes = [_size(completions[number], media.get(number, ())) for number in numbers]
-        placements = dict(zip(numbers, place(sizes, self.shape, self._order), strict=True))
+        placements = dict[int, Placement]()
+        for replica, order in enumerate(self._orders):
+            numbers = [n for n, each in enumerate(completions) if each.tokens and n // self._per_replica == replica]
+            sizes = [_size(completions[number], media.get(number, ())) for number in numbers]
+            placements |= zip(numbers, place(sizes, self.shape, order), strict=True)
         shape = self.shape.rows, self.shape.length
         tokens, targets, positions, segments = np.zeros((4, *shape), np.int32)
         weights, logprobs, advantages = np.zeros((3, *shape), np.float32)

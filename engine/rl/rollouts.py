@@ -279,10 +279,9 @@ class Rollouts:
         """Yields batches like those for training, without advantages, of completions of the evaluation prompts."""
         for groups in self._evaluation_groups(state, self._settings.num_generations, self._sampling):
             completions = [
-                Completion(episode.prompt.ids, episode.tokens, episode.logprobs, 0.0, group.metrics(index))
+                Completion(x.prompt.ids, [] if x.error else x.tokens, x.logprobs, 0.0, group.metrics(index))
                 for group in groups
-                for index, episode in enumerate(group.episodes)
-                if not episode.error
+                for index, x in enumerate(group.episodes)
             ]
             metrics = [name for name in self._metrics if name != "staleness"]
             yield to_devices(self._packer(completions, metrics), self._job.layout, self._job.trainer.microbatches)

@@ -15,6 +15,7 @@ from maxdeck.engine.data.loader.shared_prefixes import (
     MOST_SEQUENCES,
     RowShape,
     SequenceSize,
+    filling_order,
     place_together,
     prefixes_of,
 )
@@ -40,7 +41,7 @@ class ExamplePacker:
         count, sides, _ = examples.tokens.shape
         shape = self.shape._replace(rows=count)
         numbers = np.flatnonzero(examples.weights.any((1, 2))).tolist()
-        order = sorted(range(count), key=lambda row: row % self.microbatches)  # A microbatch is every nth row.
+        order = filling_order(range(count), self.microbatches)
         placements = place_together([_sizes(examples, number) for number in numbers], shape, order)
         packed = Batch(*(np.zeros((count, shape.length), array.dtype) for array in examples))
         slots = (count, MOST_SEQUENCES // sides)

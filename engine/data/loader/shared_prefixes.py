@@ -1,7 +1,7 @@
 """Packs sequences into rows so that a common prefix is stored once in a row. `layers.prefixes` describes the result."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -95,6 +95,11 @@ class _Row:
             if len(lengths) < self.shape.segments and sum(lengths) + size.length <= length:
                 return number
         return None
+
+
+def filling_order(rows: Iterable[int], microbatches: int) -> list[int]:
+    """Orders rows so that one microbatch, which is every nth row, is full before the next begins."""
+    return sorted(rows, key=lambda row: row % microbatches)
 
 
 def place(sizes: Sequence[SequenceSize], shape: RowShape, order: Sequence[int]) -> list[Placement]:
