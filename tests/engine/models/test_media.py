@@ -247,7 +247,7 @@ def test_bad_media_names_its_row(monkeypatch):
         error = refused(*SFT, "dataset_path=rows.jsonl", "max_media_tokens_per_seq=8")
         assert "rows.jsonl, line 2" in error and cause in error
     assert "use_multimodal=true" in refused(*SFT[:2], "dataset_path=rows.jsonl")
-    assert "DPO is not supported" in refused("dpo", *SFT[1:], "dataset_path=rows.jsonl")
+    assert "KTO is not supported" in refused("kto", *SFT[1:], "dataset_path=rows.jsonl")
     assert "is for `maxdeck sft`" in refused(
         "train", *SFT[1:], "dataset_path=rows.jsonl", "freeze_vision_encoder_params=false"
     )
