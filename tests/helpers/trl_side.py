@@ -1,12 +1,13 @@
 """Runs TRL's own trainers for a few steps of plain SGD, and compares a maxdeck run with them."""
 
-import datasets
 import numpy as np
-import trl
+import pytest
 from references import transformers
 
 from support import assert_close, maxdeck, metrics
 
+datasets = pytest.importorskip("datasets")
+trl = pytest.importorskip("trl")
 STEPS, RATE = 3, 0.05
 SAME_STEPS = [f"steps={STEPS}", f"learning_rate={RATE}", "opt_type=sgd", "gradient_clipping_threshold=0"]
 SAME_STEPS += ["lr_schedule_type=constant", "warmup_steps=0", "eval_interval=-1", "enable_data_shuffling=false"]

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import peft
 import pytest
 from references import save_chat_model, save_reference, their_logprobs, torch, transformers
 
@@ -13,6 +12,7 @@ from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.state import array_specs, bind
 from support import IDS, assert_close, build, logprobs, maxdeck, metrics, normal, refused, write_jsonl
 
+peft = pytest.importorskip("peft")
 slow = pytest.mark.slow
 JOB = ["train", "dataset_path=ids.jsonl", "max_target_length=23", "global_batch_size=1", "eval_interval=-1"]
 JOB += ["dtype=float32", "enable_lora=true", "lora_rank=2", "lora_alpha=5", "learning_rate=0.05", "warmup_steps=0"]

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from references import CONFIGS, assert_stepped_as, save_chat_model, save_reference, torch
-from trl.experimental.gkd import GKDTrainer
 from trl_side import turns
 
 import maxdeck as library
 from support import ONE_PLAIN_STEP, maxdeck, metrics, refused, write_jsonl
 
+GKDTrainer = pytest.importorskip("trl.experimental.gkd").GKDTrainer
 JOB = ["distill", "--on-policy", "load_parameters_path=student", "teacher_overrides.load_parameters_path=teacher"]
 JOB += ["dataset_path=prompts.jsonl", "max_prefill_predict_length=28", "max_target_length=36", "dtype=float32"]
 JOB += ["global_batch_size=4", "warmup_steps=0"]

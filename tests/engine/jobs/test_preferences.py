@@ -1,7 +1,6 @@
 """IPO, DPO's SFT term, KTO and reward models against TRL's trainers, and packed examples against plain ones."""
 
 import numpy as np
-import peft
 import pytest
 from media_models import save_image, save_media_model, their_inputs, user
 from references import CONFIGS, save_chat_model, save_reference, torch, transformers
@@ -16,6 +15,7 @@ from maxdeck.engine.objectives.examples import Examples
 from maxdeck.engine.plan.batch import with_batch
 from support import ONE_PLAIN_STEP, assert_close, maxdeck, metrics, refused, write_jsonl
 
+peft = pytest.importorskip("peft")
 slow = pytest.mark.slow
 TEXTS = [("Hi", "Hello there", "Go"), ("2+2?", "4", "five, or so"), ("Say very little", ".", "no"), ("A", "Bc", "Bd")]
 PAIRS = [
