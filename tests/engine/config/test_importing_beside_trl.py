@@ -4,16 +4,16 @@ import copy
 import importlib
 from pathlib import Path
 
-import datasets
 import numpy as np
 import pytest
-import trl
 import yaml
 from references import save_chat_model
 from trl_side import logged_by, turns
 
 from support import maxdeck, metrics, write_jsonl
 
+datasets = pytest.importorskip("datasets")
+trl = pytest.importorskip("trl")
 pytestmark = pytest.mark.slow
 WORDS = ["".join(word[: 2 + n % 5]) for n, word in enumerate(np.random.default_rng(0).choice([*"abcdefgh"], (40, 6)))]
 ROWS = {
