@@ -31,14 +31,10 @@ def reference_sums(
     logits = compute_logits(hidden, table, cap)
     log_partition = jax.nn.logsumexp(logits, -1)
     target_logit = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
-    return _sums(weights, target_logit, logits.max(-1), log_partition, z_loss)
-
-
-def _sums(weights: Array, target_logit: Array, largest_logit: Array, log_partition: Array, z_loss: float) -> LossSums:
     return LossSums(
         cross_entropy=(weights * (log_partition - target_logit)).sum(),
         z_loss=z_loss * (weights * log_partition**2).sum(),
-        correct=(weights * (target_logit >= largest_logit)).sum(),
+        correct=(weights * (target_logit >= logits.max(-1))).sum(),
     )
 
 
@@ -95,7 +91,11 @@ def sums_and_gradients(
         log_partition = row_max + jnp.log(lax.psum(own_sum * jnp.exp(own_max - row_max), vocabulary_axes))
         local_logit = jnp.take_along_axis(logits, (targets - first_id)[:, None], -1, mode="clip")[:, 0]
         target_logit = lax.psum(jnp.where((targets >= ids[0]) & (targets <= ids[-1]), local_logit, 0), vocabulary_axes)
-        sums = _sums(weights, target_logit, row_max, log_partition, z_loss)
+        sums = LossSums(  # These are not shared with `reference_sums`, so that a test of the two can find a fault here.
+            cross_entropy=(weights * (log_partition - target_logit)).sum(),
+            z_loss=z_loss * (weights * log_partition**2).sum(),
+            correct=(weights * (target_logit >= row_max)).sum(),
+        )
 
         # d loss / d logits = weight * (softmax * (1 + 2 * z_loss * log Z) - one_hot(target))
         with jax.named_scope("backward"):  # JAX takes this for the forward pass, but a profile should not.

@@ -288,7 +288,7 @@ class BatchConfig(Section):
         None, "Rows in one update. It overrides per_device_batch_size. Auto: that size x devices x accumulation steps."
     )
     gradient_accumulation_steps: Count = key(
-        1, "Microbatches in one update. If it is not given, RL and the jobs that pack_examples is for choose."
+        1, "Microbatches in one update. If it is not given, RL, DPO, KTO and reward modelling choose it."
     )
     pack_examples: bool = key(
         True,

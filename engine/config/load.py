@@ -28,7 +28,8 @@ from maxdeck.engine.storage.buckets import any_path
 
 Settings = dict[str, Any]
 Check = Callable[[Config], Iterable[str]]
-DEFAULT_RATE = "default_learning_rate"  # The templates give their rate so, to tell it from the user's own.
+# A template sets its learning rate under this key, which tells it apart from a learning_rate that the user set.
+DEFAULT_RATE = "default_learning_rate"
 _MODEL_KEYS = {"model_name", "load_parameters_path", "load_full_state_path", "architecture", "model_file"}
 _FREE_TEXT = ("run_name", "prompt", "system_prompt")  # Where "none" is a word like any other.
 _ZERO_IS_UNSET = ("lora_rank", "lora_alpha")

@@ -27,7 +27,10 @@ def defaults() -> dict[str, Any]:
 
 
 def without_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the keys of a flat config that a file needs to give the same job. LoRA's default rate is another."""
+    """Returns the keys of a flat config that a file needs to give the same job.
+
+    With LoRA, `learning_rate` is always kept, because a file without it would get LoRA's higher default.
+    """
     default = defaults()
     needed = ("learning_rate",) if settings["enable_lora"] else ()
     return {name: value for name, value in settings.items() if value != default[name] or name in needed}

@@ -13,7 +13,7 @@ from maxdeck.engine.convert.convert import Conversion
 from maxdeck.engine.convert.destination import modelfile_of
 from maxdeck.engine.convert.provenance import Name, Provenance, Training
 from maxdeck.engine.formats.huggingface import CONFIG_FILE, VOCABULARY_FILES, is_hub_id
-from maxdeck.engine.formats.peft import ADAPTER_FILE
+from maxdeck.engine.formats.peft import ADAPTER_FILE, CLASSIFIER
 from maxdeck.engine.notices import without_tokens
 from maxdeck.engine.storage.files import read_json
 from maxdeck.engine.text import count, figure, one_line
@@ -150,7 +150,7 @@ def _usage(repository: str, folder: Path, conversion: Conversion) -> _Usage:
         return _adapter_usage(repository, read_json(folder / ADAPTER_FILE), task)
     architecture = str((read_json(folder / CONFIG_FILE).get("architectures") or [""])[0])
     model_class = "AutoModelForCausalLM"
-    if architecture.endswith("ForSequenceClassification"):
+    if architecture.endswith(CLASSIFIER):
         task = _CLASSIFICATION
         model_class = "AutoModelForSequenceClassification"
     elif architecture.endswith("ForConditionalGeneration") and architecture.isidentifier():

@@ -100,7 +100,8 @@ def resolve_config(
             "keep_best_checkpoints ranks by eval_loss. Set eval_interval or eval_dataset_path, or else "
             "best_checkpoint_metric=loss."
         )
-    needing_evaluation = [name for name in KEYS_THAT_NEED_EVALUATION if config.flat()[name]]
+    settings = config.flat()
+    needing_evaluation = [name for name in KEYS_THAT_NEED_EVALUATION if settings[name]]
     if needing_evaluation and (config.run.eval_interval or 0) < 1:
         raise InputError(f"{needing_evaluation[0]} needs evaluations. Set eval_interval or eval_dataset_path.")
 

@@ -31,6 +31,12 @@ DROPOUT_SITES = {  # Where each dropout_type applies dropout.
 _SITE_SEEDS = {"embeddings": 0, "final": 1, "attention_output": 0, "mlp_output": 1, "mlp_hidden": 2, "layer_output": 3}
 
 
+def apply_dropout(x: Array, key: Array, rate: float, mask_shape: tuple[int, ...]) -> Array:
+    """Zeroes each value with probability `rate`, and scales the others so that the mean stays the same."""
+    kept = jax.random.bernoulli(key, 1 - rate, mask_shape)
+    return jnp.where(kept, x / (1 - rate), 0)
+
+
 class Weight(nnx.Param):
     """Holds a trained array. Its metadata has its `role`, its logical `axes`, its `layers` and its initializer."""
 
@@ -206,5 +212,4 @@ class Context:
         if self.key is None or rate == 0:
             return x
         shape = (len(x), 1, *x.shape[2:]) if shares_mask else x.shape
-        kept = jax.random.bernoulli(jax.random.fold_in(self.key, site), 1 - rate, shape)
-        return jnp.where(kept, x / (1 - rate), 0)
+        return apply_dropout(x, jax.random.fold_in(self.key, site), rate, shape)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from maxdeck.engine.layers.base import Build, Weight
+from maxdeck.engine.layers.base import Build, Weight, apply_dropout
 
 # These suffixes follow the projection's name.
 A = ".lora.a"
@@ -64,8 +64,7 @@ class Adapter(nnx.Module):
         """Returns the adapter's input after any dropout."""
         if self.key is None:
             return x
-        kept = jax.random.bernoulli(self.key, 1 - self.dropout_rate, x.shape)
-        return jnp.where(kept, x / (1 - self.dropout_rate), 0)
+        return apply_dropout(x, self.key, self.dropout_rate, x.shape)
 
     def factors(self) -> tuple[Array, Array]:
         """Returns `a` and `scale * b` in the compute dtype."""

@@ -62,7 +62,7 @@ def train(
 ) -> Run:
     """Trains, or resumes, as `maxdeck train CONFIG key=value ...` does.
 
-    `config` is a file, or a template: "sft", "dpo", "distillation" or "rl". `objective` replaces the job's loss.
+    `config` is a file, or a template such as "sft", "dpo" or "rl". `objective` replaces the job's loss.
     `on_event` is given each event of the log, and must be quick. Ctrl-C saves, and then raises KeyboardInterrupt.
     """
     if objective is not None and not (hasattr(objective, "weights") and hasattr(objective, "loss")):

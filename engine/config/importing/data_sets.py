@@ -184,16 +184,14 @@ def _import_mixture(draft: Draft, name: str, found: list[DataSet]) -> None:
     """Mixes the data sets. To come near their concatenation, local files are weighed by their sizes."""
     paths = [Path(data.location) for data in found]
     weights: list[Any] = draft.names("interleave_probs")
-    if len(weights) == len(found) and draft.text("mix_strategy", "concat") != "concat":
-        draft.map("mix_strategy", "interleave_probs")
-    else:
+    if len(weights) != len(found) or draft.text("mix_strategy", "concat") == "concat":
         sizes = [path.stat().st_size for path in paths] if all(path.is_file() for path in paths) else [1] * len(paths)
         weights = [f"{max(size / max(sum(sizes), 1), 1e-4):.4f}" for size in sizes]
         reason = (
             "The data sets are mixed by the weights in dataset_path, and not joined. Set those to their shares of rows."
         )
         draft.not_built(name, reason)
-        draft.map("mix_strategy", "interleave_probs")
+    draft.map("mix_strategy", "interleave_probs")
     parts = (f"{data.location},{weight}" for data, weight in zip(found, weights, strict=True))
     draft.map(name, dataset_path=";".join(parts))
     for data in found:
